@@ -1,0 +1,1 @@
+"""Rows, rankings, the report page, bundling and upload. Nothing here needs torch."""
