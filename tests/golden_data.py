@@ -1,0 +1,38 @@
+"""Test vectors that aiter's own functions produced on a CPU. bf16 is stored as uint16 bits."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+FOLDER = Path(__file__).parent / "golden"
+
+# file, suffix of its arrays, the rule that made them
+QUANTISERS = [
+    ("weight_quant", "", "contest-weights"),
+    ("weight_quant", "_head", "aiter"),
+    ("act_quant", "", "contest"),
+    ("act_quant", "_torch", "contest-weights"),
+    ("act_quant", "_head", "aiter"),
+]
+
+
+def load(name):
+    def tensor(array):
+        if array.dtype.kind == "U":
+            return array
+        return torch.from_numpy(array).view(torch.bfloat16) if array.dtype == np.uint16 else torch.from_numpy(array)
+
+    with np.load(FOLDER / f"{name}.npz") as arrays:
+        return {key: tensor(array) for key, array in arrays.items()}
+
+
+def quantiser_blocks(name, suffix):
+    """Inputs [n, 32], codes [n, 16] and scales [n], without the far ends of the range, where aiter's rules bend."""
+    golden = load(name)
+    ordinary = torch.from_numpy(~np.char.startswith(golden["edge_label"].flatten(), "extreme_"))
+
+    def blocks(key, *shape):
+        return torch.cat([golden[f"edge_{key}"].reshape(shape)[ordinary], golden[f"rand_{key}"].reshape(shape)])
+
+    return blocks("x", -1, 32), blocks(f"q{suffix}", -1, 16), blocks(f"scale{suffix}", -1)
