@@ -1,0 +1,1 @@
+"""The CPU backend: a fused kernel in Numba that computes straight from packed MXFP4."""

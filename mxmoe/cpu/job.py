@@ -1,0 +1,106 @@
+"""What the threads of one call share: its arguments, its scratch memory and how its work is cut up.
+
+row     one (token, slot) pair; rows are sorted by expert
+group   up to GROUP_ROWS consecutive rows of one expert, for which each weight is decoded once
+strip   32 outputs of a matrix, by all its inputs
+record  one block of 32 activations as integers: `planes` times 32 bytes, an int32 correction and an fp32 scale
+"""
+
+import struct
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from numba import types
+from numba.extending import intrinsic
+
+from mxmoe.formats import BLOCK
+from mxmoe.shuffle import round_up
+
+CACHE_LINE = 64
+GROUP_ROWS = 64  # a group's records (560 KB at H = 7168) stay in L2, and its sums in L1
+SUM_BYTES = 4 * BLOCK  # one row's fp32 results for one strip
+TOTALS_BYTES = 1 << 18  # a thread's running totals of the output stay in L2
+
+
+class Job(NamedTuple):
+    """Tensors are given by address, with 0 for None."""
+
+    x: int
+    out: int
+    weights: int
+    ids: int
+    gate_up_codes: int
+    gate_up_scales: int
+    gate_up_bias: int
+    down_codes: int
+    down_scales: int
+    down_bias: int
+    value_bytes: int  # of x and out: 2 for bf16, 4 for fp32
+    id_bytes: int
+    carry: int  # of the rounding rule
+    ties_away: int
+    alpha: float
+    limit: float
+    up_offset: float
+    scratch: int
+    # The rest is `plan`'s result.
+    tokens: int
+    slots: int
+    experts: int
+    hidden_blocks: int
+    width_blocks: int
+    planes: int  # 1 for MXFP4 activations; 2 for the high and low bytes of 16-bit ones
+    record_bytes: int
+    threads: int
+    strips_at_once: int  # of the output, for one thread
+    # Offsets into scratch, which starts with the counters.
+    zeros: int  # fp32 [32]: the bias of a layer that has none
+    next_row: int  # int64 [E]: where the sort puts an expert's next row
+    token_of_row: int  # int64 [T*k]
+    weight_of_row: int  # fp32 [T*k]
+    groups: int  # int64 [groups, 3]: expert, first row, rows
+    x_records: int  # [T, H/32]
+    h_records: int  # for each group, [I/32, its rows]
+    private: int  # for each thread: gate's and up's sums, then a group's x records or the output's totals
+    private_bytes: int
+    scratch_bytes: int
+
+
+_FLOATS = [kind is float for kind in Job.__annotations__.values()]
+_NUMBA_JOB = types.NamedTuple([types.float32 if is_float else types.int64 for is_float in _FLOATS], Job)
+pack_job = struct.Struct("".join("f" if is_float else "q" for is_float in _FLOATS)).pack
+
+
+@intrinsic
+def load_job(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.inttoptr(arguments[0], context.get_value_type(_NUMBA_JOB).as_pointer())
+        return builder.load(pointer, align=1)
+
+    return _NUMBA_JOB(types.int64), generate
+
+
+@lru_cache(maxsize=1024)
+def plan(tokens: int, slots: int, experts: int, hidden: int, width: int, planes: int, threads: int) -> tuple[int, ...]:
+    """The fields of `Job` from `tokens` on."""
+    rows, hidden_blocks, width_blocks = tokens * slots, hidden // BLOCK, width // BLOCK
+    record_bytes = planes * BLOCK + 8
+    strips_at_once = max(1, min(hidden_blocks, TOTALS_BYTES // (tokens * SUM_BYTES)))
+    gathered_bytes = min(rows, GROUP_ROWS) * hidden_blocks * record_bytes
+    totals_bytes = strips_at_once * tokens * SUM_BYTES
+    private_bytes = 2 * GROUP_ROWS * SUM_BYTES + round_up(max(gathered_bytes, totals_bytes), CACHE_LINE)
+    sizes = (
+        CACHE_LINE,
+        SUM_BYTES,
+        8 * experts,
+        8 * rows,
+        4 * rows,
+        24 * (min(rows, experts) + rows // GROUP_ROWS),
+        tokens * hidden_blocks * record_bytes,
+        rows * width_blocks * record_bytes,
+        threads * private_bytes,
+    )
+    *offsets, scratch_bytes = accumulate(round_up(size, CACHE_LINE) for size in sizes)
+    shape = tokens, slots, experts, hidden_blocks, width_blocks, planes, record_bytes, threads, strips_at_once
+    return *shape, *offsets, private_bytes, scratch_bytes

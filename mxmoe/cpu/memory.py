@@ -1,0 +1,35 @@
+"""Raw memory for Numba code. Addresses compile faster than arrays, and pass through a C callback."""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from mxmoe.cpu.vector import I8, I64, Value, branch, emitted
+
+
+@intrinsic
+def array_at(typing_context: Any, address: Any, element: Any) -> Any:
+    """A pointer to index like an array of `element`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(element.instance_type)(types.int64, element), generate
+
+
+@emitted
+def clear(address: Value, size: Value) -> None:
+    cgutils.memset(address.builder, address.pointer(I8), size.ir, 0)
+
+
+@emitted
+def copy_record(job: Any, source: Value, target: Value) -> None:
+    for fine in branch(job.planes > 1):
+        target.store(source.load(I64, 9 if fine else 5))
+
+
+@emitted
+def fetch_add(address: Value, amount: Value) -> Value:
+    return address.wrap(address.builder.atomic_rmw("add", address.pointer(I64), amount.ir, "monotonic"))
