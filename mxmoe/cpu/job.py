@@ -7,6 +7,7 @@ record  one block of 32 activations as integers: `planes` times 32 bytes, an int
 """
 
 import struct
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -72,13 +73,15 @@ _NUMBA_JOB = types.NamedTuple([types.float32 if is_float else types.int64 for is
 pack_job = struct.Struct("".join("f" if is_float else "q" for is_float in _FLOATS)).pack
 
 
-@intrinsic
-def load_job(typing_context: Any, address: Any) -> Any:
+def _declare_load(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer = builder.inttoptr(arguments[0], context.get_value_type(_NUMBA_JOB).as_pointer())
         return builder.load(pointer, align=1)
 
     return _NUMBA_JOB(types.int64), generate
+
+
+load_job: Callable[[int], Job] = intrinsic(_declare_load)
 
 
 @lru_cache(maxsize=1024)

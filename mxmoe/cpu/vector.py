@@ -155,10 +155,10 @@ def emitted(emit: Callable[..., Value | None]) -> Any:
     returns = inspect.signature(emit).return_annotation not in (None, "None")
 
     def unpack(builder: ir.IRBuilder, kind: Any, value: ir.Value) -> Any:
-        if not isinstance(kind, types.BaseTuple):
+        if not hasattr(kind, "types"):
             return Value(builder, value)
-        fields = [unpack(builder, *field) for field in zip(kind, cgutils.unpack_tuple(builder, value), strict=True)]
-        return kind.instance_class(*fields) if isinstance(kind, types.BaseNamedTuple) else fields
+        fields = [unpack(builder, field, builder.extract_value(value, index)) for index, field in enumerate(kind)]
+        return kind.instance_class(*fields) if isinstance(kind, types.NamedTuple) else fields
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> ir.Value:
         result = emit(*unpack(builder, signature.args[0], values[0]))
