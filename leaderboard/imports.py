@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from leaderboard.errors import BoardError
 
 LIBRARY = "mxmoe"
 HOME = Path(__file__).resolve().parents[1]  # holds eval/, leaderboard/ and the built-in problem
-PROBLEM_MODULES = frozenset({"task", "reference", "utils", "eval"})  # the runner brings its own
+_KERNEL_FILE = re.compile(r"\w[\w/-]{0,200}\.(cu|cuh|hip|c|cc|cpp|h|hpp|ptx|s)")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,19 @@ class Module:
             elif isinstance(node, ast.ImportFrom):
                 yield (base := self.absolute(node))
                 yield from (f"{base}.{alias.name}" for alias in node.names)
+
+    def kernel_files(self) -> Iterator[Path]:
+        """The C++ and assembly files beside the module that it names."""
+        for node in ast.walk(self.tree):
+            name = node.value if isinstance(node, ast.Constant) else None
+            if isinstance(name, str) and _KERNEL_FILE.fullmatch(name) and (self.path.parent / name).is_file():
+                yield self.path.parent / name
+
+
+def with_parents(name: str) -> list[str]:
+    """`a.b` gives `a` and `a.b`: the modules that importing it runs, in order."""
+    parts = name.split(".")
+    return [".".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
 
 
 def read_module(name: str, path: Path, root: Path) -> Module:
@@ -79,3 +93,22 @@ class Finder:
             paths = [path for path in (stem / "__init__.py", Path(f"{stem}.py")) if path.is_file()]
             self._found[name] = read_module(name, paths[0], root) if paths else None
         return self._found[name]
+
+    def exists(self, name: str) -> bool:
+        """Whether `name` is a module, or a folder of modules that has no `__init__.py`."""
+        return bool(self.find(name)) or any(self.root_of(name).joinpath(*name.split(".")).glob("*.py"))
+
+    def is_joined(self, name: str) -> bool:
+        """Whether a bundle must hold `name`. The runner has the installed packages and the problem's own files."""
+        top = name.partition(".")[0]
+        if top in ("task", "reference", "eval"):
+            return False
+        if top == "utils" and (reference := self.find("reference")) and top in reference.imported_names():
+            return False
+        # Python prefers an installed package to a bare folder of the same name.
+        return bool(self.find(top) or (self.exists(top) and not _is_installed(top)))
+
+
+def _is_installed(name: str) -> bool:
+    spec = importlib.util.find_spec(name)
+    return spec is not None and spec.origin is not None

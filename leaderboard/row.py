@@ -154,10 +154,10 @@ def loads(text: str | bytes) -> Row:
     if any(type(value) is not str for value in (*row.flags.values(), *row.versions.values())):
         raise RowError("flags and versions must be text")
     try:
-        zone = row.time.tzinfo
+        is_time = row.time.tzinfo is not None and 1970 <= row.time.year < 9999
     except ValueError:
-        zone = None
-    if zone is None:
+        is_time = False
+    if not is_time:
         raise RowError(f"created is {row.created!r}, not an ISO time with a zone")
     return row
 

@@ -1,6 +1,5 @@
 """The code behind a row: gathered before the run, and kept on the board under its hash."""
 
-import ast
 import hashlib
 import io
 import os
@@ -12,12 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from leaderboard.errors import BoardError
-from leaderboard.imports import LIBRARY, Finder, Module
+from leaderboard.imports import LIBRARY, Finder, with_parents
 from leaderboard.store import write_atomically
 from leaderboard.table import default_table
 
-_FLAG = re.compile(rb"\b(?:SUBMISSION|MXMOE|AITER)_[A-Z0-9_]+")
-_KERNEL_FILE = re.compile(r"\w[\w./-]{0,200}\.(cu|cuh|hip|c|cc|cpp|h|hpp|ptx|s)")
+FLAG_NAME = re.compile(r"\b(?:SUBMISSION|MXMOE|AITER)_[A-Z0-9_]+")
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Sources:
 
         Only kernel flags count as named, so a submission that reads a token does not publish it.
         """
-        named = {name.decode() for data in self.files.values() for name in _FLAG.findall(data)}
+        named = {name for data in self.files.values() for name in FLAG_NAME.findall(data.decode(errors="replace"))}
         inherited = {name: os.environ[name] for name in sorted(named & os.environ.keys())}
         return inherited | dict(asked)
 
@@ -74,8 +72,8 @@ def gather(submission: Path) -> Sources:
         if module.label in files:
             continue
         files[module.label] = module.path.read_bytes()
-        files |= _read(_kernel_files(module), module.root)
-        for name in _with_parents(module.imported_names()):
+        files |= _read(module.kernel_files(), module.root)
+        for name in {parent for child in module.imported_names() for parent in with_parents(child)}:
             if name == LIBRARY:  # it loads backends lazily, so take all of it
                 root = finder.root_of(LIBRARY)
                 files |= _read((root / LIBRARY).rglob("*.py"), root)
@@ -111,18 +109,6 @@ def _archive_path(board: Path, source_hash: str) -> Path:
 def _is_inside(name: str) -> bool:
     path = PurePosixPath(name)
     return not path.is_absolute() and ".." not in path.parts
-
-
-def _with_parents(names: Iterator[str]) -> set[str]:
-    return {name.rsplit(".", depth)[0] for name in names for depth in range(name.count(".") + 1)}
-
-
-def _kernel_files(module: Module) -> Iterator[Path]:
-    """C++ and assembly files that the module names, as `load_inline` users do."""
-    for node in ast.walk(module.tree):
-        name = node.value if isinstance(node, ast.Constant) else None
-        if isinstance(name, str) and _KERNEL_FILE.fullmatch(name) and _is_inside(name):
-            yield module.path.parent / name
 
 
 def _read(paths: Iterator[Path], root: Path) -> dict[str, bytes]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from leaderboard.errors import BoardError
 from leaderboard.store import write_atomically
 
 TABLE_FORMAT = 1
@@ -29,3 +30,21 @@ def write_table(path: Path, device: str, winners: Iterable[Winner]) -> None:
     ]
     table = {"format": TABLE_FORMAT, "device": device, "shapes": shapes}
     write_atomically(path, json.dumps(table, indent=1).encode() + b"\n")
+
+
+def read_table(path: Path) -> dict[str, Any]:
+    """The table at `path`, with its flags as text and its sizes as integers."""
+    try:
+        table = json.loads(path.read_bytes())
+        if table["format"] != TABLE_FORMAT:
+            raise ValueError(f"its format is {table['format']}, and this release reads {TABLE_FORMAT}")
+        shapes = [
+            {
+                "spec": {key: int(size) for key, size in shape["spec"].items()},
+                "flags": {key: str(value) for key, value in shape["flags"].items()},
+            }
+            for shape in table["shapes"]
+        ]
+        return {"format": TABLE_FORMAT, "device": str(table["device"]), "shapes": shapes}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise BoardError(f"cannot use the table {path}: {type(error).__name__}: {error}") from None

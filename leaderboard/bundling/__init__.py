@@ -1,0 +1,1 @@
+"""Turn a submission and the modules that it imports into the one file that a KernelBot server takes."""

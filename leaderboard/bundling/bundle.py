@@ -1,0 +1,133 @@
+"""A bundle: the directives, the chosen flags, then each module that the target GPU needs."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from leaderboard.bundling import rules
+from leaderboard.bundling.join import join
+from leaderboard.contest import DEFAULT_GPU, DEFAULT_LEADERBOARD, is_same_gpu
+from leaderboard.errors import BoardError
+from leaderboard.imports import LIBRARY, Finder, Module
+from leaderboard.sources import FLAG_NAME
+from leaderboard.table import TABLE_FLAG, default_table, read_table
+
+BACKENDS = ("hopper", "portable", "cpu")
+_DIRECTIVE = re.compile(r"^(?:#|//)!POPCORN\b[ \t]*(\S*)[ \t]*(.*)\n?", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    text: str
+    leaderboard: str
+    gpu: str
+    flags: dict[str, str]
+    modules: list[Module]
+    warnings: list[str]
+
+    @property
+    def summary(self) -> str:
+        files = ", ".join(module.label for module in self.modules)
+        return f"{len(self.text.encode()):,} bytes for {self.leaderboard} on {self.gpu}, from {files}"
+
+
+def make_bundle(submission: Path, flags: Mapping[str, str], leaderboard: str | None, gpu: str | None) -> Bundle:
+    """`leaderboard` and `gpu` default to the submission's own directives, then to the contest's."""
+    finder = Finder(submission)
+    directives = _directives(finder.entry)
+    leaderboard = _one_word("leaderboard", leaderboard or directives.get("leaderboard", DEFAULT_LEADERBOARD)).lower()
+    gpu = _one_word("gpu", gpu or directives.get("gpu", DEFAULT_GPU))
+    joined = join(finder, partial(_is_left_out, backend=_backend(gpu, flags)))
+    modules = [module for module, _ in joined.sections]
+    for module in modules:
+        for path in module.kernel_files():
+            raise BoardError(f"cannot bundle {module.label}: the server takes one file, so put {path.name} in a string")
+
+    table = _table(finder.entry.path, flags) if any(TABLE_FLAG in module.text for module in modules) else None
+    parts = [f"#!POPCORN leaderboard {leaderboard}\n#!POPCORN gpu {gpu}"]
+    if joined.future_imports:
+        parts.append(f"from __future__ import {', '.join(joined.future_imports)}")
+    if flags or table:
+        parts.append(_flags_section(flags, table))
+    parts += [f"# ---- {module.label} ----\n{_DIRECTIVE.sub('', code).strip()}" for module, code in joined.sections]
+    text = "\n\n\n".join(parts) + "\n"
+    rules.enforce(text, modules)
+    try:
+        compile(text, "the bundle", "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise BoardError(f"the bundle is not valid Python: {error.msg}: {(error.text or '').strip()}") from None
+    return Bundle(text, leaderboard, gpu, dict(flags), modules, _warnings(text, flags, table, gpu))
+
+
+def _directives(entry: Module) -> dict[str, str]:
+    found = {}
+    for match in _DIRECTIVE.finditer(entry.text):
+        key = match[1].lower().removesuffix("s")
+        if key not in ("leaderboard", "gpu") or not match[2].strip():
+            line = entry.text.count("\n", 0, match.start()) + 1
+            raise BoardError(f"{entry.label}, line {line}: expected `#!POPCORN leaderboard NAME` or `... gpu NAME`")
+        found[key] = match[2].strip()
+    return found
+
+
+def _one_word(option: str, value: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", value):
+        raise BoardError(f"{value!r} is not the name of one {option}; choose one with --{option}")
+    return value
+
+
+def _backend(gpu: str, flags: Mapping[str, str]) -> str:
+    if forced := flags.get("MXMOE_BACKEND"):
+        if forced not in BACKENDS:
+            raise BoardError(f"MXMOE_BACKEND must be {' or '.join(BACKENDS)}, not {forced!r}")
+        return forced
+    return "cpu" if gpu.upper() == "CPU" else "hopper" if re.search(r"H(100|200|800|20)", gpu.upper()) else "portable"
+
+
+def _is_left_out(importer: str, imported: str, backend: str) -> bool:
+    """mxmoe imports backends and model support inside functions. Of those, a bundle takes one backend."""
+    package, _, rest = importer.partition(".")
+    in_backend = rest.partition(".")[0] in BACKENDS
+    return package == LIBRARY and not in_backend and imported.split(".")[1:2] != [backend]
+
+
+def _table(submission: Path, flags: Mapping[str, str]) -> dict[str, Any] | None:
+    where = flags.get(TABLE_FLAG, "").strip()
+    default = default_table(submission)
+    if where.lower() == "off" or where.startswith("{") or not (where or default.exists()):
+        return None
+    return read_table(Path(where or default))
+
+
+def _flags_section(flags: Mapping[str, str], table: Mapping[str, Any] | None) -> str:
+    lines = [
+        "# ---- flags, built in because the runner sets none ----",
+        *["import json"] * bool(table),
+        "import os",
+        "",
+    ]
+    lines += [f"os.environ[{name!r}] = {value!r}" for name, value in flags.items() if not table or name != TABLE_FLAG]
+    if table:
+        head = "".join(f"{key!r}: {value!r}, " for key, value in table.items() if key != "shapes")
+        shapes = [f"    {json.dumps(shape)}," for shape in table["shapes"]]
+        lines += [f"os.environ[{TABLE_FLAG!r}] = json.dumps({{{head}'shapes': [", *shapes, "]})"]
+    return "\n".join(lines)
+
+
+def _warnings(text: str, flags: Mapping[str, str], table: Mapping[str, Any] | None, gpu: str) -> list[str]:
+    warnings = list(filter(None, [rules.size_warning(text)]))
+    for name in sorted(set(FLAG_NAME.findall(text)) & os.environ.keys() - flags.keys()):
+        warnings.append(f"{name} is set in this shell but not built in; pass it with --env")
+    for name, value in flags.items():
+        if name.startswith("AITER_"):
+            warnings.append(f"on the runner, {name} also acts on the reference, and is set after aiter's import")
+        if name != TABLE_FLAG and os.path.isfile(value):
+            warnings.append(f"{name} names a file that the runner will not have")
+    if table and not is_same_gpu(gpu, table["device"]):
+        warnings.append(f"the built-in table was measured on {table['device']}, not {gpu}")
+    return warnings

@@ -1,0 +1,1 @@
+"""A board as text, as a web page and as CSV."""
