@@ -48,7 +48,6 @@ def forward(
         scratch.data_ptr(),
         *planned,
     )
-    parallel_for(1, 1, phases.sort_rows.address, job)
-    parallel_for(tokens * experts.hidden // BLOCK, BLOCKS_PER_THREAD, phases.quantize_blocks.address, job)
+    parallel_for(tokens * experts.hidden // BLOCK, BLOCKS_PER_THREAD, phases.prepare.address, job)
     parallel_for(threads, 1, phases.gate_up.address, job)
     parallel_for(threads, 1, phases.down.address, job)

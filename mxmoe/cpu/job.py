@@ -22,6 +22,13 @@ CACHE_LINE = 64
 GROUP_ROWS = 64  # a group's records (560 KB at H = 7168) stay in L2, and its sums in L1
 SUM_BYTES = 4 * BLOCK  # one row's fp32 results for one strip
 TOTALS_BYTES = 1 << 18  # a thread's running totals of the output stay in L2
+GROUP_BYTES = 24  # three int64: expert, first row, rows
+# Offsets of the int64 counters that start the scratch memory. The one that is read often has a cache line to itself.
+NEXT_GATE_UP, NEXT_DOWN, GROUP_COUNT = 0, 8, CACHE_LINE
+
+
+def record_bytes(planes: int) -> int:
+    return planes * BLOCK + 8
 
 
 class Job(NamedTuple):
@@ -60,7 +67,7 @@ class Job(NamedTuple):
     next_row: int  # int64 [E]: where the sort puts an expert's next row
     token_of_row: int  # int64 [T*k]
     weight_of_row: int  # fp32 [T*k]
-    groups: int  # int64 [groups, 3]: expert, first row, rows
+    groups: int
     x_records: int  # [T, H/32]
     h_records: int  # for each group, [I/32, its rows]
     private: int  # for each thread: gate's and up's sums, then a group's x records or the output's totals
@@ -88,22 +95,22 @@ load_job: Callable[[int], Job] = intrinsic(_declare_load)
 def plan(tokens: int, slots: int, experts: int, hidden: int, width: int, planes: int, threads: int) -> tuple[int, ...]:
     """The fields of `Job` from `tokens` on."""
     rows, hidden_blocks, width_blocks = tokens * slots, hidden // BLOCK, width // BLOCK
-    record_bytes = planes * BLOCK + 8
+    record = record_bytes(planes)
     strips_at_once = max(1, min(hidden_blocks, TOTALS_BYTES // (tokens * SUM_BYTES)))
-    gathered_bytes = min(rows, GROUP_ROWS) * hidden_blocks * record_bytes
+    gathered_bytes = min(rows, GROUP_ROWS) * hidden_blocks * record
     totals_bytes = strips_at_once * tokens * SUM_BYTES
     private_bytes = 2 * GROUP_ROWS * SUM_BYTES + round_up(max(gathered_bytes, totals_bytes), CACHE_LINE)
     sizes = (
-        CACHE_LINE,
+        2 * CACHE_LINE,
         SUM_BYTES,
         8 * experts,
         8 * rows,
         4 * rows,
-        24 * (min(rows, experts) + rows // GROUP_ROWS),
-        tokens * hidden_blocks * record_bytes,
-        rows * width_blocks * record_bytes,
+        GROUP_BYTES * (min(rows, experts) + rows // GROUP_ROWS),
+        tokens * hidden_blocks * record,
+        rows * width_blocks * record,
         threads * private_bytes,
     )
     *offsets, scratch_bytes = accumulate(round_up(size, CACHE_LINE) for size in sizes)
-    shape = tokens, slots, experts, hidden_blocks, width_blocks, planes, record_bytes, threads, strips_at_once
+    shape = tokens, slots, experts, hidden_blocks, width_blocks, planes, record, threads, strips_at_once
     return *shape, *offsets, private_bytes, scratch_bytes

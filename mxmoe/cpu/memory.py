@@ -6,6 +6,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from mxmoe.cpu.job import record_bytes
 from mxmoe.cpu.vector import I8, I64, Value, branch, emitted
 
 
@@ -27,7 +28,7 @@ def clear(address: Value, size: Value) -> None:
 @emitted
 def copy_record(job: Any, source: Value, target: Value) -> None:
     for fine in branch(job.planes > 1):
-        target.store(source.load(I64, 9 if fine else 5))
+        target.store(source.load(I64, record_bytes(2 if fine else 1) // 8))
 
 
 @emitted

@@ -1,9 +1,9 @@
 """The phases of a call. Threads take their work from a shared counter, and meet only between phases.
 
-1. `sort_rows`, on one thread, sorts the rows by expert and cuts them into groups.
-2. `quantize_blocks` turns `x` into records. Nothing reads `x` afterwards, so `out` may be the same memory.
-3. `gate_up`: a strip of gate and one of up give a block of `h` for each row of a group, which is quantised at once.
-4. `down`: a thread owns some strips of the output and adds up every group's share of them. No sum depends on which
+1. `prepare` sorts the rows by expert, cuts them into groups, and turns `x` into records. Nothing reads `x` afterwards,
+   so `out` may be the same memory.
+2. `gate_up`: a strip of gate and one of up give a block of `h` for each row of a group, which is quantised at once.
+3. `down`: a thread owns some strips of the output and adds up every group's share of them. No sum depends on which
    thread computes it, so results repeat bit for bit with any number of threads.
 
 Importing this module compiles it, or loads it from Numba's cache.
@@ -19,12 +19,9 @@ from numba.extending import register_jitable
 
 from mxmoe.cpu.blocks import activate, add_weighted, quantize_input, store_output
 from mxmoe.cpu.isa import ISA
-from mxmoe.cpu.job import GROUP_ROWS, SUM_BYTES, load_job
+from mxmoe.cpu.job import GROUP_COUNT, GROUP_ROWS, NEXT_DOWN, NEXT_GATE_UP, SUM_BYTES, Job, load_job
 from mxmoe.cpu.memory import array_at, clear, copy_record, fetch_add
-from mxmoe.cpu.product import multiply_strip
-
-# Offsets of the int64 counters that start the scratch memory.
-GROUP_COUNT, NEXT_GATE_UP, NEXT_DOWN = 0, 8, 16
+from mxmoe.cpu.product import Walk, multiply_strip
 
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
@@ -36,7 +33,7 @@ def _phase(function: Callable[[int, int, int], None]) -> Any:
     return cfunc(void(int64, int64, int64), cache=True, error_model="numpy")(function)
 
 
-@register_jitable(_nrt=False)
+@register_jitable(_nrt=False, error_model="numpy")
 def _claim(counter: int, total: int, threads: int, most: int) -> tuple[int, int]:
     """The next range of work, which is empty at the end. Ranges shrink, so that threads finish together."""
     size = max(1, min(most, (total - fetch_add(counter, 0)) // (2 * threads)))
@@ -44,9 +41,8 @@ def _claim(counter: int, total: int, threads: int, most: int) -> tuple[int, int]
     return first, min(first + size, total)
 
 
-@_phase
-def sort_rows(_first: int, _end: int, address: int) -> None:
-    job = load_job(address)
+@register_jitable(_nrt=False, error_model="numpy")
+def _sort_rows(job: Job) -> None:
     clear(job.scratch, job.token_of_row)
     narrow_ids, wide_ids, weights = array_at(job.ids, int32), array_at(job.ids, int64), array_at(job.weights, float32)
     next_row, groups = array_at(job.scratch + job.next_row, int64), array_at(job.scratch + job.groups, int64)
@@ -64,7 +60,7 @@ def sort_rows(_first: int, _end: int, address: int) -> None:
             rows = left // -(-left // GROUP_ROWS)  # an expert's groups are of one size
             groups[3 * count], groups[3 * count + 1], groups[3 * count + 2] = expert, first, rows
             first, left, count = first + rows, left - rows, count + 1
-    fetch_add(job.scratch + GROUP_COUNT, count)
+    array_at(job.scratch + GROUP_COUNT, int64)[0] = count
     for slot in range(job.tokens * job.slots):
         expert = narrow_ids[slot] if job.id_bytes == 4 else wide_ids[slot]
         if 0 <= expert < job.experts:
@@ -73,8 +69,10 @@ def sort_rows(_first: int, _end: int, address: int) -> None:
 
 
 @_phase
-def quantize_blocks(first: int, end: int, address: int) -> None:
+def prepare(first: int, end: int, address: int) -> None:
     job = load_job(address)
+    if first == 0:
+        _sort_rows(job)
     for block in range(first, end):
         quantize_input(job, block, job.scratch + job.x_records + block * job.record_bytes)
 
@@ -85,9 +83,8 @@ def gate_up(thread: int, _end: int, address: int) -> None:
     groups, token_of_row = array_at(job.scratch + job.groups, int64), array_at(job.scratch + job.token_of_row, int64)
     sums = job.scratch + job.private + thread * job.private_bytes
     gathered, gathered_group = sums + 2 * GROUP_ROWS * SUM_BYTES, -1
-    matrix = job.gate_up_codes, job.gate_up_scales, job.hidden_blocks
-    padded = (job.width_blocks + 7) & -8
-    total = fetch_add(job.scratch + GROUP_COUNT, 0) * job.width_blocks
+    walk = Walk(job.gate_up_codes, job.gate_up_scales, job.width_blocks, job.hidden_blocks, 1, 0, job.width_blocks)
+    total = array_at(job.scratch + GROUP_COUNT, int64)[0] * job.width_blocks
     while True:
         begin, end = _claim(job.scratch + NEXT_GATE_UP, total, job.threads, job.width_blocks)
         if begin >= end:
@@ -103,11 +100,8 @@ def gate_up(thread: int, _end: int, address: int) -> None:
                         target = gathered + (index * rows + row) * job.record_bytes
                         copy_record(job, job.scratch + source + index * job.record_bytes, target)
 
-            gate = expert * 2 * padded + block
             for half in range(2):
-                following = gate + 1 if half else gate + padded
-                target = sums + half * GROUP_ROWS * SUM_BYTES
-                multiply_strip(job, matrix, gate + half * padded, following, gathered, rows, target)
+                multiply_strip(job, walk, 2 * task + half, gathered, rows, sums + half * GROUP_ROWS * SUM_BYTES)
             records = job.scratch + job.h_records + (first * job.width_blocks + block * rows) * job.record_bytes
             bias_block = expert * 2 * job.width_blocks + block
             for row in range(rows):
@@ -121,22 +115,17 @@ def down(thread: int, _end: int, address: int) -> None:
     weight_of_row = array_at(job.scratch + job.weight_of_row, float32)
     sums = job.scratch + job.private + thread * job.private_bytes
     totals = sums + 2 * GROUP_ROWS * SUM_BYTES  # [strips, tokens, 32]
-    matrix = job.down_codes, job.down_scales, job.width_blocks
-    padded = (job.hidden_blocks + 7) & -8
-    count = fetch_add(job.scratch + GROUP_COUNT, 0)
     while True:
         begin, end = _claim(job.scratch + NEXT_DOWN, job.hidden_blocks, job.threads, job.strips_at_once)
         if begin >= end:
             return
         clear(totals, (end - begin) * job.tokens * SUM_BYTES)
-        for group in range(count):
+        walk = Walk(job.down_codes, job.down_scales, job.hidden_blocks, job.width_blocks, 0, begin, end - begin)
+        for group in range(array_at(job.scratch + GROUP_COUNT, int64)[0]):
             expert, first, rows = groups[3 * group], groups[3 * group + 1], groups[3 * group + 2]
-            next_expert = groups[3 * min(group + 1, count - 1)]
             records = job.scratch + job.h_records + first * job.width_blocks * job.record_bytes
             for block in range(begin, end):
-                strip = expert * padded + block
-                following = strip + 1 if block + 1 < end else next_expert * padded + begin
-                multiply_strip(job, matrix, strip, following, records, rows, sums)
+                multiply_strip(job, walk, group * walk.span + block - begin, records, rows, sums)
                 bias_block = expert * job.hidden_blocks + block
                 for row in range(rows):
                     target = totals + ((block - begin) * job.tokens + token_of_row[first + row]) * SUM_BYTES

@@ -6,18 +6,31 @@ into registers once, then meets every row of the group. Its integer products are
 scales and adds them to the sums, which live in L1.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from mxmoe.cpu.isa import ISA
-from mxmoe.cpu.job import CACHE_LINE, SUM_BYTES
-from mxmoe.cpu.vector import F32, I8, I16, I32, Value, branch, emitted, loop
+from mxmoe.cpu.job import CACHE_LINE, GROUP_BYTES, GROUP_COUNT, SUM_BYTES, record_bytes
+from mxmoe.cpu.vector import F32, I8, I16, I32, I64, Value, branch, emitted, loop
 from mxmoe.formats import BLOCK
+from mxmoe.shuffle import PAD
 
 TILE_BYTES = 256  # 16 rows of one block's codes; also 32 rows of 8 blocks' scales
-BLOCKS_AHEAD = 8  # how far the prefetch runs ahead
+BLOCKS_AHEAD = 16  # 8 KB in flight; half of that costs 15% at one token, and more gains nothing
 
 # The transpose stays within 128 bits, so lane i of a register gets this one of its rows.
 _ROW_OF_LANE = [lane % 4 * (ISA.lanes // 4) + lane // 4 for lane in range(ISA.lanes)]
+
+
+class Walk(NamedTuple):
+    """The order in which a thread reads strips: for one group after another, the same range of its expert's."""
+
+    codes: int
+    scales: int
+    strips: int  # of one matrix, before padding
+    blocks: int  # of one strip, before padding
+    paired: int  # 1 if each strip of gate is followed by that of up, else 0
+    first: int
+    span: int
 
 
 def load_sums(address: Value, bias: Value) -> Value:
@@ -27,46 +40,59 @@ def load_sums(address: Value, bias: Value) -> Value:
 
 
 @emitted
-def multiply_strip(
-    job: Any,
-    matrix: list[Value],
-    strip: Value,
-    next_strip: Value,
-    records: Value,
-    rows: Value,
-    sums: Value,
-) -> None:
-    """Fill `sums` [rows, 32] from `records` [blocks, rows], and start fetching `next_strip`.
-
-    `matrix` is the address of the codes, that of the scales, and the number of blocks before padding.
-    """
-    all_codes, all_scales, blocks = matrix
-    padded = (blocks + 7) & -8
-    half_bytes = padded * TILE_BYTES
-    codes, scales = all_codes + strip * half_bytes * 2, all_scales + strip * padded * BLOCK
+def multiply_strip(job: Any, walk: Any, step: Value, records: Value, rows: Value, sums: Value) -> None:
+    """Fill `sums` [rows, 32] from the strip at `step` of a `Walk` and from `records` [blocks, rows]."""
+    codes, scales = _strip_addresses(job, walk, step)
+    half_bytes = _padded(walk.blocks) * TILE_BYTES  # between the strip's two sets of 16 rows
+    strips_ahead, blocks_ahead = divmod(step.like(BLOCKS_AHEAD), walk.blocks)
+    upcoming = [_strip_addresses(job, walk, step + strips_ahead + later) for later in range(3)]
     with loop(rows) as row:
         (sums + row * SUM_BYTES).store(sums.constant(F32, [0] * BLOCK))
 
+    at_once = ISA.lanes * ISA.registers_of_rows
     for fine in branch(job.planes > 1):
         planes = 2 if fine else 1
-        record_bytes = planes * BLOCK + 8
-        with loop(blocks) as block:
-            ahead = block + BLOCKS_AHEAD
-            ahead_strip, ahead = strip.where(ahead < blocks, next_strip), ahead.where(ahead < blocks, ahead - blocks)
-            (all_scales + (ahead_strip * padded + ahead) * BLOCK).prefetch()
-            for half in range(2):
-                for line in range(0, TILE_BYTES, CACHE_LINE):
-                    (all_codes + (ahead_strip * 2 + half) * half_bytes + ahead * TILE_BYTES + line).prefetch()
-
-            at_once = ISA.lanes * ISA.registers_of_rows
+        with loop(walk.blocks) as block:
+            _prefetch(upcoming, block, block + blocks_ahead, walk.blocks, half_bytes)
             with loop(block.like(BLOCK // at_once)) as part:
                 outputs = [part * at_once + first for first in range(0, at_once, ISA.lanes)]
                 weights = [_decode(codes + (n >> 4) * half_bytes + block * TILE_BYTES + (n & 15) * 16) for n in outputs]
                 weight_scales = [_load_scales(scales, block, n) for n in outputs]
                 with loop(rows) as row:
-                    record = records + (block * rows + row) * record_bytes
-                    for n, weight, scale in zip(outputs, weights, weight_scales, strict=True):
-                        _accumulate(sums + row * SUM_BYTES + n * 4, weight, scale, record, planes)
+                    record = records + (block * rows + row) * record_bytes(planes)
+                    _accumulate(sums + row * SUM_BYTES + outputs[0] * 4, weights, weight_scales, record, planes)
+
+
+def _padded(blocks: Value) -> Value:
+    return (blocks + (PAD // BLOCK - 1)) & -(PAD // BLOCK)
+
+
+def _strip_addresses(job: Any, walk: Any, step: Value) -> tuple[Value, Value]:
+    """Where a strip's codes and scales start. Steps past the end of the walk stay in the last group."""
+    group, index = divmod(step, walk.span << walk.paired)
+    group = group.at_most((job.scratch + GROUP_COUNT).load(I64) - 1)
+    expert = (job.scratch + job.groups + group * GROUP_BYTES).load(I64)
+    matrix = (expert << walk.paired) + (index & walk.paired)
+    strip = matrix * _padded(walk.strips) + walk.first + (index >> walk.paired)
+    first_block = strip * _padded(walk.blocks)
+    return walk.codes + first_block * 2 * TILE_BYTES, walk.scales + first_block * BLOCK
+
+
+def _prefetch(strips: list[tuple[Value, Value]], block: Value, ahead: Value, blocks: Value, half_bytes: Value) -> None:
+    """Fetch block `ahead` of the first two strips taken as one, and touch the third's pages to fill the TLB.
+
+    Strips are too short and too scattered for the hardware's prefetcher: left to it, one token takes 1.5 times as long.
+    """
+    inside = ahead < blocks
+    codes, scales = (this.where(inside, following) for this, following in zip(*strips[:2], strict=True))
+    ahead = ahead.where(inside, ahead - blocks)
+    (scales + ahead * BLOCK).prefetch()
+    for line in range(0, TILE_BYTES, CACHE_LINE):
+        (codes + ahead * TILE_BYTES + line).prefetch()
+        (codes + ahead * TILE_BYTES + half_bytes + line).prefetch()
+    with block.builder.if_then(((block & 7) < 1).ir):  # 8 blocks of codes fill a page
+        (strips[2][0] + block * 2 * TILE_BYTES).prefetch()
+        (strips[2][1] + block * BLOCK).prefetch()
 
 
 def _decode(address: Value) -> list[Value]:
@@ -88,13 +114,17 @@ def _load_scales(scales: Value, block: Value, output: Value) -> Value:
     return powers.multiply_add(0, powers)  # infinity times zero
 
 
-def _accumulate(sums: Value, weights: list[Value], weight_scales: Value, record: Value, planes: int) -> None:
-    def dot(total: Value, plane: int) -> Value:
-        activations = [(record + plane * BLOCK + 4 * word).load(I32).repeat(ISA.lanes).view(I8) for word in range(8)]
-        return ISA.dot(total, weights, activations, 8 if planes == 1 else 4)
-
-    tail = record + planes * BLOCK
-    total = dot(tail.load(I32).repeat(ISA.lanes), 0)
-    if planes == 2:
-        total += dot(total.like(0), 1) << 8
-    sums.store(total.to(F32).multiply_add(weight_scales * (tail + 4).load(F32), sums.load(F32, ISA.lanes)))
+def _accumulate(sums: Value, weights: list[list[Value]], scales: list[Value], record: Value, planes: int) -> None:
+    """Add one record's products to `sums`. All loads come before any store, so that the registers of rows share them."""
+    words = [(record + 4 * word).load(I32).repeat(ISA.lanes) for word in range(8 * planes + 2)]
+    *_, correction, record_scale = words
+    activations = [word.view(I8) for word in words]
+    results = []
+    for index, (weight, scale) in enumerate(zip(weights, scales, strict=True)):
+        total = ISA.dot(correction, weight, activations[:8], 8 // planes)
+        if planes == 2:
+            total += ISA.dot(total.like(0), weight, activations[8:16], 8 // planes) << 8
+        before = (sums + 4 * ISA.lanes * index).load(F32, ISA.lanes)
+        results.append(total.to(F32).multiply_add(scale * record_scale.view(F32), before))
+    for index, result in enumerate(results):
+        (sums + 4 * ISA.lanes * index).store(result)

@@ -48,6 +48,9 @@ class Value:
     __lshift__ = _operator("shl")
     __rshift__ = _operator("lshr")
 
+    def __divmod__(self, other: Value) -> tuple[Value, Value]:
+        return self.wrap(self.builder.udiv(self.ir, other.ir)), self.wrap(self.builder.urem(self.ir, other.ir))
+
     def __lt__(self, other: Value | float) -> Value:
         compare = self.builder.fcmp_ordered if self.element == F32 else self.builder.icmp_signed
         return self.wrap(compare("<", self.ir, self.like(other).ir))
@@ -158,7 +161,7 @@ def emitted(emit: Callable[..., Value | None]) -> Any:
         if not hasattr(kind, "types"):
             return Value(builder, value)
         fields = [unpack(builder, field, builder.extract_value(value, index)) for index, field in enumerate(kind)]
-        return kind.instance_class(*fields) if isinstance(kind, types.NamedTuple) else fields
+        return kind.instance_class(*fields) if hasattr(kind, "fields") else fields
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Sequence[ir.Value]) -> ir.Value:
         result = emit(*unpack(builder, signature.args[0], values[0]))
