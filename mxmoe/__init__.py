@@ -4,12 +4,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mxmoe.experts import Experts, SwiGLU
-    from mxmoe.layer import fused_moe
+    from mxmoe.adapter import patch as patch
+    from mxmoe.experts import Dense as Dense
+    from mxmoe.experts import Experts as Experts
+    from mxmoe.experts import SwiGLU as SwiGLU
+    from mxmoe.layer import fused_moe as fused_moe
+    from mxmoe.modules import MoE as MoE
+    from mxmoe.parallel import ExpertParallel as ExpertParallel
+    from mxmoe.routing import route as route
+    from mxmoe.routing import sort_tokens as sort_tokens
+    from mxmoe.shards import CheckpointError as CheckpointError
 
-__all__ = ["Experts", "SwiGLU", "fused_moe"]
-
-_HOME = {"Experts": "experts", "SwiGLU": "experts", "fused_moe": "layer"}
+_HOME = {
+    "CheckpointError": "shards",
+    "Dense": "experts",
+    "ExpertParallel": "parallel",
+    "Experts": "experts",
+    "MoE": "modules",
+    "SwiGLU": "experts",
+    "fused_moe": "layer",
+    "patch": "adapter",
+    "route": "routing",
+    "sort_tokens": "routing",
+}
+__all__ = list(_HOME)
 
 
 def __getattr__(name: str) -> Any:
@@ -17,3 +35,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'mxmoe' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"mxmoe.{_HOME[name]}"), name)
     return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOME})

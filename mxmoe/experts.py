@@ -3,14 +3,15 @@
 E experts, H hidden size, I expert width. Hp and Ip are H and I padded to multiples of 256.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mxmoe.formats import AITER, BLOCK, Rounding, quantize
-from mxmoe.shuffle import PAD, round_up, shuffle_codes, shuffle_scales
+from mxmoe.shuffle import PAD, round_up, shuffle_codes, shuffle_scales, unshuffle_codes, unshuffle_scales
 
 
 class Packed(NamedTuple):
@@ -27,12 +28,26 @@ class SwiGLU(NamedTuple):
     limit: float = float("inf")
     up_offset: float = 0.0
 
+    def apply(self, gate: Tensor, up: Tensor) -> Tensor:
+        gate = gate.clamp(max=self.limit)
+        return (up.clamp(-self.limit, self.limit) + self.up_offset) * gate * torch.sigmoid(self.alpha * gate)
+
 
 PLAIN_SWIGLU = SwiGLU()
+GPT_OSS_SWIGLU = SwiGLU(alpha=1.702, limit=7.0, up_offset=1.0)
+
+
+class Dense(NamedTuple):
+    """An unquantised shared expert, of any width J."""
+
+    gate_up: Tensor  # floats [2*J, H], gate rows first
+    down: Tensor  # floats [H, J]
 
 
 @dataclass(frozen=True, eq=False)
 class Experts:
+    """Build with `from_mxfp4`, `from_shuffled`, `quantize` or `from_checkpoint`."""
+
     gate_up: Packed  # N = 2*Ip, K = Hp; gate rows start at 0, up rows at Ip
     down: Packed  # N = Hp, K = Ip
     hidden: int
@@ -40,10 +55,18 @@ class Experts:
     gate_up_bias: Tensor | None = None  # contiguous fp32 [E, 2*I], gate first
     down_bias: Tensor | None = None  # contiguous fp32 [E, H], added before the routing weight
     swiglu: SwiGLU = PLAIN_SWIGLU
+    # Shared experts serve every token. `fused_moe` adds them, so backends see none of these three.
+    shared: int = 0  # how many of the E, counted from the end
+    dense: Dense | None = None
+    shared_gate: Tensor | None = None  # floats [1, H]: shared experts weigh sigmoid(x @ shared_gate.T) in place of 1
 
     @property
     def count(self) -> int:
         return self.down.codes.shape[0]
+
+    @property
+    def routed(self) -> int:
+        return self.count - self.shared
 
     @property
     def device(self) -> torch.device:
@@ -82,55 +105,154 @@ class Experts:
         return cls(first, second, hidden, width)
 
     @classmethod
-    def from_mxfp4(cls, gate_up: Tensor, gate_up_scale: Tensor, down: Tensor, down_scale: Tensor) -> "Experts":
-        """Pack codes and scales in row order: [E, 2I, H/2], [E, 2I, H/32], [E, H, I/2], [E, H, I/32]."""
+    def from_mxfp4(
+        cls,
+        gate_up: Tensor,
+        gate_up_scale: Tensor,
+        down: Tensor,
+        down_scale: Tensor,
+        *,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        swiglu: SwiGLU = PLAIN_SWIGLU,
+    ) -> "Experts":
+        """Pack codes and scales in row order: [E, 2I, H/2], [E, 2I, H/32], [E, H, I/2], [E, H, I/32].
+
+        Scales may have their first two axes merged, as the contest's do. Biases are [E, 2I] and [E, H].
+        """
+        gate_up, gate_up_scale, down, down_scale = map(local_shard, (gate_up, gate_up_scale, down, down_scale))
         count, hidden, width = _sizes(down, BLOCK)
+        if not swiglu.limit > 0:
+            raise ValueError(f"the SwiGLU's limit must be positive, got {swiglu.limit}")
         device = down.device
-        first = _pack(
-            _bytes("gate_up", gate_up, (count, 2 * width, hidden // 2), device).unflatten(1, (2, width)),
-            _bytes("gate_up_scale", gate_up_scale, (count, 2 * width, hidden // BLOCK), device).unflatten(
-                1, (2, width)
-            ),
+        return cls(
+            _pack("gate_up", gate_up, gate_up_scale, (count, 2, width, hidden // BLOCK), device),
+            _pack("down", down, down_scale, (count, 1, hidden, width // BLOCK), device),
+            hidden,
+            width,
+            _bias("gate_up_bias", gate_up_bias, (count, 2 * width), device),
+            _bias("down_bias", down_bias, (count, hidden), device),
+            SwiGLU(*map(float, swiglu)),
         )
-        second = _pack(
-            _bytes("down", down, (count, hidden, width // 2), device).unsqueeze(1),
-            _bytes("down_scale", down_scale, (count, hidden, width // BLOCK), device).unsqueeze(1),
-        )
-        return cls(first, second, hidden, width)
 
     @classmethod
-    def quantize(cls, gate_up: Tensor, down: Tensor, rounding: Rounding | str = AITER) -> "Experts":
-        """Quantise and pack floats: [E, 2I, H] and [E, H, I]."""
-        parts = []
-        for matrices in (gate_up, down):
-            codes, scales = zip(*(quantize(matrix.detach(), rounding) for matrix in matrices), strict=True)
-            parts += [torch.stack(codes), torch.stack(scales)]
-        return cls.from_mxfp4(*parts)
+    def quantize(cls, gate_up: Tensor, down: Tensor, rounding: Rounding | str = AITER, **options: Any) -> "Experts":
+        """Quantise and pack floats: [E, 2I, H] and [E, H, I]. `options` are those of `from_mxfp4`."""
+        gate_up, down = local_shard(gate_up), local_shard(down)
+        if down.ndim != 3 or down.shape[1] % BLOCK or down.shape[2] % BLOCK:
+            raise ValueError(f"down must be [E, H, I] with H and I multiples of {BLOCK}, got {tuple(down.shape)}")
+        count, hidden, width = down.shape
+        _check_floats("gate_up", gate_up, (count, 2 * width, hidden), down.device)
+        _check_floats("down", down, down.shape, down.device)
+        return cls.from_mxfp4(*_quantize_all(gate_up, rounding), *_quantize_all(down, rounding), **options)
+
+    @staticmethod
+    def from_checkpoint(path: str | PathLike[str], layer: int | str, **options: Any) -> "Experts":
+        """Read one layer from MXFP4 safetensors. `options` are those of `mxmoe.checkpoint.read_experts`."""
+        from mxmoe.checkpoint import read_experts
+
+        return read_experts(path, layer, **options)
+
+    def with_shared(self, count: int = 0, *, dense: Dense | None = None, gate: Tensor | None = None) -> "Experts":
+        """The same weights, with the last `count` experts and `dense` serving every token, times `gate`'s sigmoid."""
+        if not 0 <= count <= self.count:
+            raise ValueError(f"the count of shared experts must be 0 to {self.count}, got {count}")
+        if dense is not None:
+            dense = Dense(*(matrix.detach() for matrix in dense))
+            width = dense.down.shape[-1]
+            _check_floats("dense.gate_up", dense.gate_up, (2 * width, self.hidden), self.device)
+            _check_floats("dense.down", dense.down, (self.hidden, width), self.device)
+        if gate is not None:
+            _check_floats("gate", gate := gate.detach(), (1, self.hidden), self.device)
+        return replace(self, shared=count, dense=dense, shared_gate=gate)
+
+    def to(self, device: torch.device | str) -> "Experts":
+        def move(value: Any) -> Any:
+            if isinstance(value, Packed | Dense):
+                return type(value)(*map(move, value))
+            return value.to(device) if isinstance(value, Tensor) else value
+
+        return Experts(**{name: move(value) for name, value in vars(self).items()})
+
+    def to_mxfp4(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The four uint8 tensors that `from_mxfp4` takes."""
+        return *_unpack(self.gate_up, 2, self.width, self.hidden), *_unpack(self.down, 1, self.hidden, self.width)
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or a plain tensor itself, without its gradient history."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _sizes(down: Tensor, multiple: int) -> tuple[int, int, int]:
-    if down.ndim != 3 or not down.numel() or down.shape[1] % multiple or down.shape[2] * 2 % multiple:
-        raise ValueError(f"down must be [E, H, I/2] with H and I multiples of {multiple}, got {tuple(down.shape)}")
-    return down.shape[0], down.shape[1], down.shape[2] * 2
+    if down.ndim == 3:
+        count, hidden, half_width = down.shape
+        if hidden and half_width and not (hidden % multiple or 2 * half_width % multiple):
+            return count, hidden, 2 * half_width
+    raise ValueError(f"down must be [E, H, I/2] with H and I multiples of {multiple}, got {tuple(down.shape)}")
+
+
+def _check_place(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    if tensor.shape != shape or tensor.device != device:
+        raise ValueError(f"{name} must be {tuple(shape)} on {device}, got {tuple(tensor.shape)} on {tensor.device}")
+
+
+def _check_floats(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    if not tensor.is_floating_point() or tensor.itemsize < 2:
+        raise TypeError(f"{name} must hold floats of 16 bits or more, got {tensor.dtype}")
+    _check_place(name, tensor, shape, device)
+
+
+def _bias(name: str, bias: Tensor | None, shape: tuple[int, int], device: torch.device) -> Tensor | None:
+    if bias is None:
+        return None
+    _check_floats(name, bias := local_shard(bias), shape, device)
+    return bias.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 def _bytes(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
     mx_dtype = torch.float8_e8m0fnu if name.endswith("scale") else torch.float4_e2m1fn_x2
     if tensor.dtype not in (torch.uint8, mx_dtype):
         raise TypeError(f"{name} must be torch.uint8 or {mx_dtype}, got {tensor.dtype}")
-    if tensor.shape != shape or tensor.device != device:
-        raise ValueError(f"{name} must be {shape} on {device}, got {tuple(tensor.shape)} on {tensor.device}")
+    _check_place(name, tensor, shape, device)
     return tensor.view(torch.uint8)
 
 
-def _pack(codes: Tensor, scales: Tensor) -> Packed:
-    """Pad and shuffle [E, parts, N, K/2] and [E, parts, N, K/32], one expert at a time to bound memory."""
-    count, parts, rows, blocks = scales.shape
+def _groups(count: int, size: int, device: torch.device) -> list[slice]:
+    """Runs of experts of `size` weights: within a CPU's cache if they can be, and enough to hide a GPU's launches."""
+    step = max(1, (1 << 18 if device.type == "cpu" else 1 << 26) // max(size, 1))
+    return [slice(first, first + step) for first in range(0, count, step)]
+
+
+def _quantize_all(matrices: Tensor, rounding: Rounding | str) -> tuple[Tensor, Tensor]:
+    count, rows, columns = matrices.shape
+    codes, scales = (matrices.new_empty(count, rows, columns // per, dtype=torch.uint8) for per in (2, BLOCK))
+    for group in _groups(count, rows * columns, matrices.device):
+        codes[group], scales[group] = quantize(matrices[group].contiguous(), rounding)
+    return codes, scales
+
+
+def _pack(name: str, codes: Tensor, scales: Tensor, shape: tuple[int, int, int, int], device: torch.device) -> Packed:
+    """Check, pad and shuffle E times `parts` matrices of N rows by K/32 blocks, which is `shape`."""
+    count, parts, rows, blocks = shape
+    scale_rows = (count * parts * rows,) if scales.ndim == 2 else (count, parts * rows)
+    codes = _bytes(name, codes, (count, parts * rows, blocks * 16), device).unflatten(1, (parts, rows))
+    scales = _bytes(f"{name}_scale", scales, (*scale_rows, blocks), device).reshape(shape)
     extra_rows, extra_blocks = -rows % PAD, -blocks % (PAD // BLOCK)
-    shape = (count, parts * (rows + extra_rows), blocks + extra_blocks)
-    all_codes, all_scales = codes.new_empty(*shape[:2], shape[2] * 16), scales.new_empty(shape)
+    padded = (count, parts * (rows + extra_rows), blocks + extra_blocks)
+    all_codes, all_scales = codes.new_empty(*padded[:2], padded[2] * 16), scales.new_empty(padded)
     pad = torch.nn.functional.pad
-    for expert in range(count):
-        all_codes[expert] = shuffle_codes(pad(codes[expert], (0, extra_blocks * 16, 0, extra_rows)).flatten(0, 1))
-        all_scales[expert] = shuffle_scales(pad(scales[expert], (0, extra_blocks, 0, extra_rows)).flatten(0, 1))
+    for group in _groups(count, parts * rows * blocks * BLOCK, device):
+        all_codes[group] = shuffle_codes(pad(codes[group], (0, extra_blocks * 16, 0, extra_rows)).flatten(1, 2))
+        flat_scales = pad(scales[group], (0, extra_blocks, 0, extra_rows)).flatten(0, 2)
+        all_scales[group] = shuffle_scales(flat_scales).view(-1, *padded[1:])
     return Packed(all_codes, all_scales.flatten(0, 1))
+
+
+def _unpack(packed: Packed, parts: int, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    def crop(padded: Tensor, per: int) -> Tensor:
+        padded = padded.view(len(packed.codes), parts, round_up(rows), padded.shape[-1])
+        return padded[:, :, :rows, : columns // per].flatten(1, 2).contiguous()
+
+    return crop(unshuffle_codes(packed.codes), 2), crop(unshuffle_scales(packed.scales), BLOCK)

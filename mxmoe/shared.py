@@ -1,0 +1,27 @@
+"""Shared experts, which serve every token. Packed ones ride in extra slots; an unquantised one runs in torch."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+from mxmoe.experts import Dense, Experts
+
+
+def append_shared(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """`weights` and `ids` with a slot for each packed shared expert. The caller's own slots cannot name one."""
+    shape = (*ids.shape[:-1], experts.shared)
+    shared_ids = torch.arange(experts.routed, experts.count, dtype=ids.dtype, device=ids.device).expand(shape)
+    ids = torch.cat([ids.masked_fill(ids >= experts.routed, -1), shared_ids], -1)
+    if experts.shared_gate is None:
+        return pad(weights, (0, experts.shared), value=1.0), ids
+    return torch.cat([weights.float(), _gate(x, experts.shared_gate).expand(shape)], -1), ids
+
+
+def dense_output(x: Tensor, experts: Experts, dense: Dense) -> Tensor:
+    h = experts.swiglu.apply(*linear(x.to(dense.gate_up.dtype), dense.gate_up).float().chunk(2, -1))
+    y = linear(h.to(dense.down.dtype), dense.down)
+    return y if experts.shared_gate is None else y * _gate(x, experts.shared_gate)
+
+
+def _gate(x: Tensor, gate: Tensor) -> Tensor:
+    return linear(x.to(gate.dtype), gate).float().sigmoid()
