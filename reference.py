@@ -49,15 +49,22 @@ def intermediates(
     x = _rounded(x, rounding).to(dtype)
     both = x.new_empty(len(slots), 2 * width_pad)
     for e, rows in active:
-        both[rows] = x[tokens[rows]] @ dequantize(gate_up[e], gate_up_scale[e])[:, :hidden].to(dtype).T
+        both[rows] = _product(x[tokens[rows]], gate_up[e], gate_up_scale[e])
     gate, up = both[:, :width], both[:, width_pad : width_pad + width]
     h = gate * torch.sigmoid(gate) * up
     h_rounded = _rounded(h.bfloat16(), rounding)
     out = h_rounded.new_zeros(x.shape)
     for e, rows in active:
-        y = h_rounded[rows] @ dequantize(down[e], down_scale[e])[:hidden, :width].T
+        y = _product(h_rounded[rows], down[e, :hidden], down_scale[e, :hidden])
         out.index_add_(0, tokens[rows], y * weights[rows])
     return Intermediates(tokens, experts, weights, x, gate, up, h, h_rounded, out)
+
+
+def _product(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    """`x` times the transposed matrix without its padding. A CPU dequantises it in pieces that stay in the cache."""
+    rows = max(1, (1 << 20) // x.shape[1]) if x.is_cpu else len(codes)
+    pieces = zip(codes.split(rows), scales.split(rows), strict=True)
+    return torch.cat([x @ dequantize(*piece)[:, : x.shape[1]].to(x.dtype).T for piece in pieces], 1)
 
 
 def _rounded(x: Tensor, rounding: Rounding | str | None) -> Tensor:
@@ -84,9 +91,16 @@ class Comparison:
 
 
 def compare(
-    data: input_t, output: Tensor, rounding: Rounding | str | None = CONTEST, scaled_tolerance: bool = False
+    data: input_t,
+    output: Tensor,
+    rounding: Rounding | str | None = CONTEST,
+    scaled_tolerance: bool = False,
+    layer: Intermediates | None = None,
 ) -> Comparison:
-    """Judge `output` by both rules. Off the contest's inputs, `scaled_tolerance` grows rule 1 with a row's RMS."""
+    """Judge `output` by both rules. Off the contest's inputs, `scaled_tolerance` grows rule 1 with a row's RMS.
+
+    To judge many outputs for one input, pass `intermediates(data, rounding, torch.float64)` as `layer`.
+    """
     wanted, actual = (
         f"{t.dtype} {tuple(t.shape)} on {t.device}" if isinstance(t, Tensor) else type(t).__name__
         for t in (data[0], output)
@@ -94,7 +108,7 @@ def compare(
     if actual != wanted:
         return Comparison(False, False, float("inf"), f"the output must be {wanted}, got {actual}")
     got = output.double()
-    expected = _nearest_expected(data, got, rounding)
+    expected = _nearest_expected(data, layer or intermediates(data, rounding, torch.float64), got, rounding)
     both_nan = expected.isnan().any(1, keepdim=True) & got.isnan().any(1, keepdim=True)
     got, expected = got.masked_fill(both_nan, 0), expected.masked_fill(both_nan, 0)
 
@@ -119,10 +133,9 @@ def compare(
     return Comparison(not bad_elements, not bad_rows, max(row_errors.tolist(), default=0.0), ". ".join(faults))
 
 
-def _nearest_expected(data: input_t, got: Tensor, rounding: Rounding | str | None) -> Tensor:
+def _nearest_expected(data: input_t, layer: Intermediates, got: Tensor, rounding: Rounding | str | None) -> Tensor:
     """The result with float64 h, each near-tie falling the way that brings its row nearer to `got`."""
-    layer = intermediates(data, rounding, torch.float64)
-    expected = layer.out.double()
+    expected = layer.out.to(torch.float64, copy=True)
     codes = data[2].view(torch.uint8).unflatten(2, (-1, BLOCK // 2))[:, : got.shape[1]]
     scales = data[4].view(torch.uint8).view(len(codes), -1, codes.shape[2], 1)[:, : got.shape[1]]
     for factor in (1 - NEAR_TIE, 1 + NEAR_TIE) if rounding else ():

@@ -13,6 +13,7 @@ from torch import Tensor
 
 BLOCK = 32
 NAN_SCALE = 255
+INFINITY_BITS = 0x7F800000  # of an fp32: its exponent field
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -58,19 +59,22 @@ def quantize(x: Tensor, rounding: Rounding | str) -> tuple[Tensor, Tensor]:
     rule = find_rounding(rounding)
     if x.shape[-1] % BLOCK:
         raise ValueError(f"the last axis must be a multiple of {BLOCK}, got shape {tuple(x.shape)}")
-    blocks = x.float().unflatten(-1, (-1, BLOCK))
-    size = blocks.abs()
+    # On fp32 bits and in place where it can be: torch's CPU kernels for signs, float maxima and strides are far slower.
+    bits = x.float().contiguous().view(torch.int32).unflatten(-1, (-1, BLOCK))
+    size = bits & 0x7FFFFFFF
     largest = size.amax(-1)
-    scales = (((largest.view(torch.int32) + rule.carry) >> 23) - 2).clamp_(0, 253)
-    size *= ((254 - scales) << 23).view(torch.float32).unsqueeze(-1)
+    scales = (((largest + rule.carry) >> 23) - 2).clamp_(0, 253)
+    size.view(torch.float32).mul_(((254 - scales) << 23).view(torch.float32).unsqueeze(-1))
     if rule.ties_away:
-        size.view(torch.int32).bitwise_or_(1)  # lifts a tie off its midpoint, and moves no other value across one
-    # Codes are 1/2 apart below 2, 1 apart up to 4, and 2 apart above: the lowest of three lines.
-    steps = torch.minimum((size * 2).round_(), size.round().add_(2))
-    steps = torch.minimum(steps, size.mul_(0.5).round_().add_(4)).clamp_(max=7)
-    codes = steps.to(torch.uint8).add_(blocks.signbit(), alpha=8).flatten(-2)
-    scales = torch.where(largest.isfinite(), scales, NAN_SCALE).to(torch.uint8)
-    return codes[..., 0::2] | codes[..., 1::2] << 4, scales
+        size |= 1  # lifts a tie off its midpoint, and moves no other value across one
+    # From 2^e on, codes are 2^(e-1) apart, and 1/2 below 1. Adding 2^(e+22) rounds to that step, with ties to even, and
+    # leaves the number of steps in the lowest bits. The code is that number plus 2e.
+    power = (size & INFINITY_BITS).clamp_(min=127 << 23)
+    size.view(torch.float32).add_(power.view(torch.float32), alpha=2**22)
+    codes = size.add_(power.bitwise_right_shift_(22)).to(torch.uint8).sub_(2 * 127).clamp_(max=7)
+    codes |= torch.bitwise_right_shift(bits, 28, out=power).to(torch.uint8) & 8
+    pairs = codes.flatten(-2).view(torch.int16)
+    return (pairs | pairs >> 4).to(torch.uint8), torch.where(largest < INFINITY_BITS, scales, NAN_SCALE).to(torch.uint8)
 
 
 @cache
