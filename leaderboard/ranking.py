@@ -36,7 +36,8 @@ class League:
     @property
     def title(self) -> str:
         row = self.best
-        return f"{row.problem}, suite {row.suite}, {row.mode} mode, on {row.device}"
+        rounding = "" if row.rounding in ("", "contest") else f", {row.rounding} rounding"
+        return f"{row.problem}, suite {row.suite}, {row.mode} mode{rounding}, on {row.device}"
 
     @property
     def score_name(self) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from leaderboard.bundling import rules
 from leaderboard.bundling.join import join
+from leaderboard.bundling.prune import prune
 from leaderboard.contest import DEFAULT_GPU, DEFAULT_LEADERBOARD, is_same_gpu
 from leaderboard.errors import BoardError
 from leaderboard.imports import LIBRARY, Finder, Module
@@ -42,19 +43,17 @@ def make_bundle(submission: Path, flags: Mapping[str, str], leaderboard: str | N
     directives = _directives(finder.entry)
     leaderboard = _one_word("leaderboard", leaderboard or directives.get("leaderboard", DEFAULT_LEADERBOARD)).lower()
     gpu = _one_word("gpu", gpu or directives.get("gpu", DEFAULT_GPU))
-    joined = join(finder, partial(_is_left_out, backend=_backend(gpu, flags)))
-    modules = [module for module, _ in joined.sections]
+    sections = prune(join(finder, partial(_is_left_out, backend=_backend(gpu, flags))))
+    modules = [module for module, _ in sections]
     for module in modules:
         for path in module.kernel_files():
             raise BoardError(f"cannot bundle {module.label}: the server takes one file, so put {path.name} in a string")
 
     table = _table(finder.entry.path, flags) if any(TABLE_FLAG in module.text for module in modules) else None
     parts = [f"#!POPCORN leaderboard {leaderboard}\n#!POPCORN gpu {gpu}"]
-    if joined.future_imports:
-        parts.append(f"from __future__ import {', '.join(joined.future_imports)}")
     if flags or table:
         parts.append(_flags_section(flags, table))
-    parts += [f"# ---- {module.label} ----\n{_DIRECTIVE.sub('', code).strip()}" for module, code in joined.sections]
+    parts += [f"# ---- {module.label} ----\n{_DIRECTIVE.sub('', code).strip()}" for module, code in sections]
     text = "\n\n\n".join(parts) + "\n"
     rules.enforce(text, modules)
     try:

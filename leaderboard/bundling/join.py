@@ -7,32 +7,26 @@ is then prefixed with its own module's name. Imports between joined modules disa
 import ast
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from itertools import count
 
 from leaderboard.bundling.link import ENTRY_POINT, Import, LeaveOut, Linker, Symbol, Unit, is_main_block
-from leaderboard.bundling.scopes import ImportStatement, Scope, Span
+from leaderboard.bundling.scopes import ImportStatement, Names, Scope, Span
 from leaderboard.errors import BoardError
 from leaderboard.imports import Finder, Module
 
 Edit = tuple[Span, str]
+Section = tuple[Module, str]
 
 
-@dataclass(frozen=True)
-class Joined:
-    future_imports: list[str]  # these must open the file
-    sections: list[tuple[Module, str]]
-
-
-def join(finder: Finder, leave_out: LeaveOut) -> Joined:
+def join(finder: Finder, leave_out: LeaveOut) -> list[Section]:
+    """Each module that the submission needs, in import order, with its code as it stands in the bundle."""
     linker = Linker(finder, leave_out)
     units = linker.ordered()
     entry_names = linker.unit(linker.entry).names.top.bindings
     if ENTRY_POINT not in entry_names and "*" not in entry_names:
         raise BoardError(f"{finder.entry.label} does not define {ENTRY_POINT}")
     writer = _Writer(linker, _spell(linker, units))
-    sections = [(unit.module, writer.rewrite(unit)) for unit in units if _has_code(unit.module)]
-    return Joined(sorted(writer.future_imports), sections)
+    return [(unit.module, writer.rewrite(unit)) for unit in units if _has_code(unit.module)]
 
 
 def _has_code(module: Module) -> bool:
@@ -94,7 +88,6 @@ def _prefixed(symbol: Symbol, avoid: set[str]) -> str:
 class _Writer:
     def __init__(self, linker: Linker, spelling: dict[Symbol, str]) -> None:
         self.linker, self.spelling = linker, spelling
-        self.future_imports: set[str] = set()
         self._imported: set[str] = set()
 
     def rewrite(self, unit: Unit) -> str:
@@ -115,13 +108,14 @@ class _Writer:
                 edits.append(_replace_statement(unit, statement.node, "; ".join(parts)))
         if unit.module.name != self.linker.entry:
             edits += [_replace_statement(unit, node, "") for node in tree.body if is_main_block(node)]
-        return _apply(names.text, edits)
+        code = _apply(names.text, edits)
+        postpones = any((item.source, item.name) == ("__future__", "annotations") for item in unit.imports)
+        return _quote_annotations(code) if postpones else code
 
     def _import_parts(self, unit: Unit, items: list[Import], copies: dict[Import, Symbol]) -> list[str] | None:
         """The statements that take an import's place, or None if it stays as it is."""
         statement, source = items[0].statement, items[0].source
         if source == "__future__":
-            self.future_imports |= {item.alias.name for item in items}
             return []
         if items[0].is_dropped and not statement.for_typing:
             return [f'raise ImportError("{source} is not part of this bundle")']
@@ -143,6 +137,12 @@ class _Writer:
             return None
         opening = f"from {source} import" if items[0].is_from else "import"
         return [f"{opening} {', '.join(kept)}"] * bool(kept) + assignments
+
+
+def _quote_annotations(code: str) -> str:
+    """What `from __future__ import annotations` does, for one module: the import would reach all of the bundle."""
+    names = Names(code, ast.parse(code))
+    return _apply(names.text, [(names.span(node), repr(ast.unparse(node))) for node in names.annotations])
 
 
 def _replace_statement(unit: Unit, node: ast.stmt, new: str) -> Edit:

@@ -91,7 +91,7 @@ class Linker:
         body = [node for node in module.tree.body if name == self.entry or not is_main_block(node)]
         for node in body:
             self._expand_star(module, node)
-        unit = Unit(module, Names(Module(name, module.path, module.root, module.text, ast.Module(body, []))))
+        unit = Unit(module, Names(module.text, ast.Module(body, [])))
         for statement in unit.names.imports:
             node, scope = statement.node, statement.scope
             for alias in node.names:

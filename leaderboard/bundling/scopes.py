@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from leaderboard.imports import Module
-
 Span = tuple[int, int]
 ImportNode = ast.Import | ast.ImportFrom
 
@@ -73,19 +71,20 @@ def bound_name(alias: ast.alias) -> str:
 
 
 class Names(ast.NodeVisitor):
-    """The result of one pass over a module: `top`, `uses` and `imports`."""
+    """The result of one pass over a module: its scope, uses of names, imports and evaluated annotations."""
 
-    def __init__(self, module: Module) -> None:
-        self.text = module.text.encode()
+    def __init__(self, text: str, tree: ast.Module) -> None:
+        self.text = text.encode()
         self.top = Scope("module")
         self.uses: list[Use] = []
         self.imports: list[ImportStatement] = []
+        self.annotations: list[ast.expr] = []
         self.spellings: set[str] = set()
         self._line_starts = [0, *accumulate(len(line) + 1 for line in self.text.split(b"\n"))]
         self._scope = self.top
         self._statement_end = 0
         self._for_typing = False
-        self.visit(module.tree)
+        self.visit(tree)
 
     def span(self, node: Any) -> Span:
         starts = self._line_starts
@@ -144,15 +143,19 @@ class Names(ast.NodeVisitor):
             self.visit(node.target)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if self._scope.kind != "function":
+            self.annotations.append(node.annotation)
         is_bare_field = self._scope.kind == "class" and node.value is None
         self._visit_all(None if is_bare_field else node.target, node.annotation, node.value)
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> None:
         spec = node.args
         parameters = [*spec.posonlyargs, *spec.args, *spec.kwonlyargs, *filter(None, (spec.vararg, spec.kwarg))]
-        self._visit_all(*spec.defaults, *spec.kw_defaults, *(parameter.annotation for parameter in parameters))
+        self._visit_all(*spec.defaults, *spec.kw_defaults)
         if not isinstance(node, ast.Lambda):
-            self._visit_all(*node.decorator_list, node.returns)
+            annotations = list(filter(None, [*(parameter.annotation for parameter in parameters), node.returns]))
+            self.annotations += annotations
+            self._visit_all(*node.decorator_list, *annotations)
             self._bind_in(node, node.name, rb"def\s+%b")
         with self._inside(Scope("function", self._scope)):
             for parameter in parameters:

@@ -1,0 +1,2 @@
+def get_cu_num():
+    return 256
