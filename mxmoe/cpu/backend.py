@@ -8,6 +8,7 @@ from mxmoe.cpu.job import pack_job, plan
 from mxmoe.cpu.threads import parallel_for
 from mxmoe.experts import Experts
 from mxmoe.formats import BLOCK, Rounding
+from mxmoe.stages import stage
 
 PIECE_TOKENS = 1024  # a larger batch runs in pieces, which bounds the scratch memory
 BLOCKS_PER_THREAD = 512  # quantising fewer takes less time than waking a thread
@@ -48,6 +49,9 @@ def forward(
         scratch.data_ptr(),
         *planned,
     )
-    parallel_for(tokens * experts.hidden // BLOCK, BLOCKS_PER_THREAD, phases.prepare.address, job)
-    parallel_for(threads, 1, phases.gate_up.address, job)
-    parallel_for(threads, 1, phases.down.address, job)
+    with stage("sort+quantise"):
+        parallel_for(tokens * experts.hidden // BLOCK, BLOCKS_PER_THREAD, phases.prepare.address, job)
+    with stage("gate_up"):
+        parallel_for(threads, 1, phases.gate_up.address, job)
+    with stage("down+combine"):
+        parallel_for(threads, 1, phases.down.address, job)

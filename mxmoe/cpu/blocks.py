@@ -7,9 +7,9 @@ from mxmoe.cpu.isa import WEIGHT_BIAS
 from mxmoe.cpu.job import GROUP_ROWS, SUM_BYTES
 from mxmoe.cpu.product import load_sums
 from mxmoe.cpu.vector import F32, I8, I16, I32, Value, branch, emitted
-from mxmoe.formats import BLOCK, MAGNITUDES
+from mxmoe.formats import BLOCK, INFINITY_BITS, MAGNITUDES
 
-_SIZE_BITS, _INFINITY_BITS = 0x7FFFFFFF, 0x7F800000
+_SIZE_BITS = 0x7FFFFFFF
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in an fp32's low bits
 _EVEN_THEN_ODD = [*range(0, BLOCK, 2), *range(1, BLOCK, 2)]  # the order in which weights are decoded
 
@@ -62,7 +62,7 @@ def _store_record(job: Any, values: Value, record: Value) -> None:
             (record + index * BLOCK).store(plane.to(I8))
         tail = record + len(planes) * BLOCK
         tail.store(integers.reduce("add") * -WEIGHT_BIAS)
-        (tail + 4).store((unit * 0.5).where(largest < _INFINITY_BITS, nan))  # halved, since weights are doubled
+        (tail + 4).store((unit * 0.5).where(largest < INFINITY_BITS, nan))  # halved, since weights are doubled
 
 
 def _to_mxfp4(job: Any, values: Value, largest: Value) -> tuple[Value, Value]:
@@ -71,7 +71,7 @@ def _to_mxfp4(job: Any, values: Value, largest: Value) -> tuple[Value, Value]:
     size = (values.view(I32) & _SIZE_BITS).view(F32) * _inverse_scale(exponent)
     size = (size.view(I32) | job.ties_away.to(I32)).view(F32)  # lifts a tie off its midpoint
     # Adding 2^22 times the leading power of two rounds to one fraction bit, and ties to the even code.
-    rounder = (size.view(I32) & _INFINITY_BITS).view(F32).at_least(1) * 2**22
+    rounder = (size.view(I32) & INFINITY_BITS).view(F32).at_least(1) * 2**22
     doubled = _nearest_integer((size + rounder - rounder).at_most(MAGNITUDES[-1]) * 2)
     return (doubled * -1).where(values.view(I32) < 0, doubled), (exponent << 23).view(F32) * 0.5
 
@@ -97,7 +97,7 @@ def _nearest_integer(values: Value) -> Value:
 def _bf16_bits(values: Value) -> Value:
     bits = values.view(I32)
     nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return bits.like(0x7FC0).where((bits & _SIZE_BITS) > _INFINITY_BITS, nearest)
+    return bits.like(0x7FC0).where((bits & _SIZE_BITS) > INFINITY_BITS, nearest)
 
 
 def _exp(x: Value) -> Value:

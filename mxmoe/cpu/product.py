@@ -115,7 +115,7 @@ def _load_scales(scales: Value, block: Value, output: Value) -> Value:
 
 
 def _accumulate(sums: Value, weights: list[list[Value]], scales: list[Value], record: Value, planes: int) -> None:
-    """Add one record's products to `sums`. All loads come before any store, so that the registers of rows share them."""
+    """Add one record's products to `sums`. Loads come before stores, so that both registers of rows share them."""
     words = [(record + 4 * word).load(I32).repeat(ISA.lanes) for word in range(8 * planes + 2)]
     *_, correction, record_scale = words
     activations = [word.view(I8) for word in words]
