@@ -1,0 +1,64 @@
+"""The options that every kind of run shares."""
+
+import secrets
+import shlex
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from eval import ROOT
+from eval.errors import ConfigError
+from leaderboard.store import DEFAULT_BOARD
+
+COMPILE_TIMEOUT_S = 600.0
+
+
+@dataclass(frozen=True)
+class Options:
+    suite: str | None = None
+    cases: tuple[str, ...] = ()
+    samples: int | None = None
+    problem: Path | None = None
+    rounding: str | None = None
+    device: str | None = None
+    seed: int | None = None
+    timeout: float | None = None
+    compile_timeout: float = COMPILE_TIMEOUT_S
+    board: Path = DEFAULT_BOARD
+    json: Path | None = None
+    drawn_seed: int = field(default_factory=lambda: secrets.randbits(32))
+
+    @property
+    def run_seed(self) -> int:
+        return self.drawn_seed if self.seed is None else self.seed
+
+    def submission(self, given: Path | None) -> Path:
+        return given or (self.problem or ROOT) / "submission.py"
+
+    def replay(self, submission: Path, mode: str, flags: Mapping[str, str]) -> str:
+        """The command that runs the same calls on the same inputs."""
+        program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
+        pairs: list[tuple[str, object]] = [("submission", submission), ("mode", mode)]
+        pairs += [("env", f"{key}={value}") for key, value in flags.items()]
+        pairs += [
+            (name, getattr(self, name)) for name in ("problem", "suite", "rounding", "device", "timeout", "samples")
+        ]
+        pairs += [("compile-timeout", self.compile_timeout if self.compile_timeout != COMPILE_TIMEOUT_S else None)]
+        pairs += [("board", self.board if self.board != DEFAULT_BOARD else None)]
+        pairs += [*(("case", case) for case in self.cases), ("seed", self.run_seed)]
+        return shlex.join(
+            program + [word for name, value in pairs if value is not None for word in (f"--{name}", str(value))]
+        )
+
+
+def parse_flags(pairs: Iterable[str]) -> dict[str, str]:
+    flags: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals or not key.isidentifier():
+            raise ConfigError(f"--env takes KEY=VALUE, not {pair!r}")
+        if key in flags:
+            raise ConfigError(f"--env gives {key} twice")
+        flags[key] = value
+    return flags

@@ -1,0 +1,172 @@
+"""The command line. It imports little, so that `--help` and `board` start at once and workers start before torch."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import click
+
+if __name__ == "__main__":  # Python put eval/ first on the path, where its modules could hide others
+    sys.path[:] = [str(Path(__file__).resolve().parent.parent)] + [
+        entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent
+    ]
+
+from eval.errors import ConfigError
+from eval.options import COMPILE_TIMEOUT_S, Options, parse_flags
+from leaderboard.store import DEFAULT_BOARD
+
+MODES = ("test", "benchmark", "leaderboard", "profile")
+BOARD_COMMANDS = ("board", "bundle", "upload")
+PATH = click.Path(path_type=Path)
+SECONDS = click.FloatRange(0, 1e9, min_open=True)
+
+RUN_OPTIONS = [
+    click.option("--submission", type=PATH, metavar="FILE", help="The file with custom_kernel. [default: the problem's submission.py]"),
+    click.option("--suite", metavar="NAME|FILE", help="[default: contest on a GPU, small on a CPU; else the problem's task.yml]"),
+    click.option("--case", "cases", multiple=True, metavar="NAME|SPEC", help="Run only this: B6, or 'bs: 8; dhidden: ...'. Repeatable."),
+    click.option("--samples", type=click.IntRange(1, 100_000), metavar="N", help="Inputs for each case. [default: 10 to 100 when timing]"),
+    click.option("--problem", type=PATH, metavar="DIR", help="A KernelBot problem folder. [default: the MXFP4 MoE]"),
+    click.option("--rounding", metavar="NAME", help="The activation rounding to check against: contest, aiter or contest-weights."),
+    click.option("--device", metavar="D", help="cpu, cuda or cuda:N. [default: the GPU, if there is one]"),
+    click.option("--seed", type=click.IntRange(0, 2**63), metavar="N", help="Replay the inputs of an earlier run. [default: random]"),
+    click.option("--timeout", type=SECONDS, metavar="SECONDS", help="The limit on one call. [default: the suite's]"),
+    click.option("--compile-timeout", type=SECONDS, default=COMPILE_TIMEOUT_S, metavar="SECONDS", help="The limit on compiling for one case. [default: 600]"),
+    click.option("--board", type=PATH, default=DEFAULT_BOARD, metavar="DIR", help=f"The folder of rows. [default: {DEFAULT_BOARD}]"),
+    click.option("--json", type=PATH, metavar="FILE", help="Also write the results here."),
+]  # fmt: skip
+
+
+def run_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(RUN_OPTIONS):
+        command = option(command)
+    return command
+
+
+class Commands(click.Group):
+    """Loads the leaderboard's commands on demand."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted([*super().list_commands(ctx), *BOARD_COMMANDS])
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in BOARD_COMMANDS:
+            return getattr(import_module(f"leaderboard.commands.{cmd_name}"), cmd_name)
+        return super().get_command(ctx, cmd_name)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        for ending in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(ending) == signal.SIG_DFL:  # nohup ignores SIGHUP on purpose
+                signal.signal(ending, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            sys.exit(130)
+
+
+@click.group(
+    cls=Commands,
+    invoke_without_command=True,
+    context_settings={"max_content_width": 120, "help_option_names": ["-h", "--help"]},
+)
+@run_options
+@click.option("--mode", type=click.Choice(MODES, case_sensitive=False), default="leaderboard", show_default=True)
+@click.option("--env", multiple=True, metavar="KEY=VALUE", help="Set a variable for the submission. Repeatable.")
+@click.option(
+    "--in-process", is_flag=True, help="One marked call in this process, for debuggers and profilers. Never ranked."
+)
+@click.option(
+    "--vs",
+    metavar="FILE|ROW|GIT_REF",
+    help="With --mode profile: also list the operator counts that differ from this version's.",
+)
+@click.pass_context
+def cli(
+    ctx: click.Context,
+    submission: Path | None,
+    mode: str,
+    env: tuple[str, ...],
+    in_process: bool,
+    vs: str | None,
+    **shared: Any,
+) -> None:
+    """Check a kernel, time it, and rank it.
+
+    Exit 0: it passed. 1: it was wrong, cheated, crashed or timed out. 2: bad usage or configuration.
+
+    With POPCORN_FD set, `MODE SPECFILE` speaks KernelBot's evaluator protocol.
+    """
+    if ctx.invoked_subcommand:
+        if any(ctx.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE for name in ctx.params):
+            raise click.UsageError(f"options go after the command: {ctx.invoked_subcommand} --option ...")
+        return
+    options, flags = Options(**shared), parse_flags(env)
+    submission = options.submission(submission)
+    if vs is not None and (mode != "profile" or in_process):
+        raise ConfigError("--vs goes with --mode profile, or with the command ab")
+    if in_process:
+        from eval.in_process import run_in_process
+
+        sys.exit(run_in_process(submission, mode, flags, options))
+    if mode == "profile":
+        from eval.profiles import run_profiles
+
+        sys.exit(run_profiles(submission, vs, flags, options))
+    from eval.contest import run_contest
+
+    sys.exit(run_contest(submission, mode, flags, options))
+
+
+@cli.command()
+@run_options
+@click.option("--vs", metavar="FILE|ROW|GIT_REF", help="The version to compare with: it is the first arm.")
+@click.option("--env", multiple=True, metavar="KEY=A,B", help="A flag's values. Several flags form a grid.")
+@click.option("--experiment", metavar="NAME|FILE", help="Arms from a file, such as those in configs/experiments.")
+@click.option(
+    "--processes", type=click.IntRange(3, 32), default=4, show_default=True, help="Fresh processes for each arm."
+)
+@click.option(
+    "--save", type=PATH, metavar="FILE", help="Write the best checked arm of each shape, as submission.py reads it."
+)
+def ab(
+    submission: Path | None,
+    vs: str | None,
+    env: tuple[str, ...],
+    experiment: str | None,
+    processes: int,
+    save: Path | None,
+    **shared: Any,
+) -> None:
+    """Compare flags or versions, with confidence intervals."""
+    from eval.ab import run_ab
+
+    options = Options(**shared)
+    sys.exit(run_ab(options.submission(submission), vs, parse_flags(env), experiment, processes, save, options))
+
+
+@cli.command()
+def doctor() -> None:
+    """Report devices, versions, usable backends and what is missing."""
+    from eval.doctor import run_doctor
+
+    sys.exit(run_doctor())
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    is_bare_word = (
+        bool(arguments) and not arguments[0].startswith("-") and arguments[0] not in (*cli.commands, *BOARD_COMMANDS)
+    )
+    if (is_bare_word and arguments[0] in MODES) or (os.environ.get("POPCORN_FD") and (is_bare_word or not arguments)):
+        from eval.popcorn import run_evaluator
+
+        sys.exit(run_evaluator(arguments))
+    cli()
+
+
+if __name__ == "__main__":
+    main()

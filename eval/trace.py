@@ -1,0 +1,1 @@
+CALL_MARK = "custom_kernel"
