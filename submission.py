@@ -1,8 +1,10 @@
 """The `amd-moe-mxfp4` entry: aiter's kernels on ROCm, mxmoe's elsewhere.
 
 Flags are read once, at import. For each shape, a flag set in the environment comes first, then the table that
-`ab --save` writes, then the default. docs/submission.md describes them. The aiter path is written against aiter's
-source at the contest's commit, f3be04a, and has never run on an AMD GPU.
+`ab --save` writes, then the default. docs/submission.md describes them. aiter itself also reads
+AITER_USE_OPUS_MOE_SORTING, AITER_CONFIG_FMOE and AITER_BYPASS_TUNE_CONFIG.
+
+The aiter path is written against aiter's source at the contest's commit, f3be04a, and has never run on an AMD GPU.
 """
 
 import json
@@ -75,8 +77,8 @@ def parse_flags(flags: Mapping[str, str]) -> dict[str, Any]:
     for flag, (field, values) in FLAGS.items():
         if text := flags.get(flag, "").strip().lower():
             if text not in values:
-                why = f": {WHY_NO_OTHER[field]}" if field in WHY_NO_OTHER else ""
-                raise ValueError(f"{flag} must be {' or '.join(values)}, not {flags[flag]!r}{why}")
+                why = f" ({WHY_NO_OTHER[field]})" if field in WHY_NO_OTHER else ""
+                raise ValueError(f"{flag} cannot be {flags[flag]!r}{why}; choose from {', '.join(values)}")
             fields[field] = values[text]
     return fields
 
@@ -90,7 +92,7 @@ def load_table(where: str) -> dict[Shape, dict[str, Any]]:
     try:
         table = json.loads(where if is_text else Path(where or default).read_bytes())
         if table["format"] != TABLE_FORMAT:
-            raise ValueError(f"its format is {table['format']}, and this file reads {TABLE_FORMAT}")
+            raise ValueError(f"its format is {table['format']!r}, and this file reads {TABLE_FORMAT}")
         return dict(map(_table_entry, table["shapes"]))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error

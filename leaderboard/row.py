@@ -106,7 +106,7 @@ class Row:
         return self.unranked or ("" if self.score_us else "not timed")
 
     def _combine(self, times_us: list[float | None]) -> float | None:
-        known = [time for time in times_us if time]
+        known = [time for time in times_us if time and 0 < time < math.inf]
         if not known or len(known) < len(times_us):
             return None
         if self.ranking_by == "geom":
@@ -128,7 +128,7 @@ def dumps(row: Row) -> str:
             if value is not None and (not isinstance(value, float) or math.isfinite(value))
         }
 
-    text = json.dumps({"format": FORMAT, **asdict(row, dict_factory=known)}, indent=1) + "\n"
+    text = json.dumps({"format": FORMAT, "score_us": row.score_us, **asdict(row, dict_factory=known)}, indent=1) + "\n"
     loads(text)  # never store what cannot be read back
     return text
 
@@ -145,6 +145,7 @@ def loads(text: str | bytes) -> Row:
         raise RowError(f"format {version} is newer than this release's {FORMAT}; upgrade mxmoe")
     if not {"id", "created"} <= fields.keys():
         raise RowError("the row has no id or no time of creation")
+    fields.pop("score_us", None)  # stored for scripts; ranking derives it from the cases
     row = _build(Row, fields)
     row.tests = [_build(Case, case) for case in row.tests]
     row.benchmarks = [_build(Case, case) for case in row.benchmarks]

@@ -37,7 +37,7 @@ def read_table(path: Path) -> dict[str, Any]:
     try:
         table = json.loads(path.read_bytes())
         if table["format"] != TABLE_FORMAT:
-            raise ValueError(f"its format is {table['format']}, and this release reads {TABLE_FORMAT}")
+            raise ValueError(f"its format is {table['format']!r}, and this release reads {TABLE_FORMAT}")
         shapes = [
             {
                 "spec": {key: int(size) for key, size in shape["spec"].items()},

@@ -1,3 +1,5 @@
+import gc
+import shlex
 from pathlib import Path
 
 import click
@@ -50,6 +52,8 @@ def _show_local(board: Path, top: int, history: bool, html: Path | None, csv: Pa
     for path in filter(None, (html, csv)):
         if path.suffix.lower() in (".json", ".zip") and path.resolve().parent == board.resolve():
             raise BoardError(f"{path} would stand among the board's own files; choose another name")
+    gc.disable()  # rows hold no cycles, and looking for some takes a fifth of the time on a large board
+    click.get_current_context().call_on_close(gc.enable)
     contents = read_board(board)
     for path, reason in contents.skipped.items():
         warn(f"skipped {path}: {reason}")
@@ -71,8 +75,6 @@ def _show_local(board: Path, top: int, history: bool, html: Path | None, csv: Pa
 
 
 def _recover(board: Path, reference: str, folder: Path) -> None:
-    import shlex
-
     from leaderboard.sources import recover
 
     row = find_row(board, reference)

@@ -80,7 +80,10 @@ class Client:
     def find_submission(self, leaderboard: str, name: str) -> int | None:
         """The id of the user's recent submission of a file called `name`."""
         recent = self._call("GET", _route("user", "submissions"), params={"leaderboard": leaderboard, "limit": 100})
-        return next((int(item["id"]) for item in recent if item["file_name"] == name), None)
+        try:
+            return next((int(item["id"]) for item in recent if item["file_name"] == name), None)
+        except (KeyError, TypeError, ValueError):
+            raise NoAnswer("the server's reply is not a list of submissions") from None
 
     def events(self, leaderboard: str, gpu: str, mode: str, name: str, text: str) -> Iterator[tuple[str, Any]]:
         """Run a job over one connection, yielding server-sent events. Only this route returns a profile."""
