@@ -31,18 +31,25 @@ def explain(judge: Judge, entrant: Entrant, given: Input, wrong: Call, style: St
     nans = _count_nans(wrong.output)
     if nans and _holds_poison(wrong.output):
         return UNWRITTEN
-    with suppress(Failure):
-        if judge.call(entrant, given, "timed" if style == "timed" else "plain").verdict.ok:
-            return UNSTEADY
-        if judge.call(entrant, given, "settled").verdict.ok:
-            return UNSYNCHRONISED
-        if _count_nans(judge.call(entrant, given, "filled").output) > nans:
-            return UNWRITTEN
-        if entrant.right_calls and not entrant.tried_afresh:  # once a run, since it takes seconds
-            entrant.tried_afresh = True
-            entrant.stop()
-            if judge.call(entrant, given, "first").verdict.ok:
-                return STATEFUL
+
+    def retry(style: Style) -> Call | None:
+        with suppress(Failure):
+            return judge.call(entrant, given, style)
+        return None
+
+    if (again := retry("timed" if style == "timed" else "plain")) is None:
+        return ""
+    if again.verdict.ok:
+        return UNSTEADY
+    if (again := retry("settled")) and again.verdict.ok:
+        return UNSYNCHRONISED
+    if (again := retry("filled")) and _count_nans(again.output) > nans:
+        return UNWRITTEN
+    if entrant.right_calls and not entrant.tried_afresh:  # once a run, since it takes seconds
+        entrant.tried_afresh = True
+        entrant.stop()
+        if (again := retry("first")) and again.verdict.ok:
+            return STATEFUL
     return ""
 
 
