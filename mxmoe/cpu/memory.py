@@ -1,5 +1,6 @@
 """Raw memory for Numba code. Addresses compile faster than arrays, and pass through a C callback."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numba import types
@@ -10,14 +11,14 @@ from mxmoe.cpu.job import record_bytes
 from mxmoe.cpu.vector import I8, I64, Value, branch, emitted
 
 
-@intrinsic
-def array_at(typing_context: Any, address: Any, element: Any) -> Any:
-    """A pointer to index like an array of `element`."""
-
+def _declare_array(typing_context: Any, address: Any, element: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(element.instance_type)(types.int64, element), generate
+
+
+array_at: Callable[[int, Any], Any] = intrinsic(_declare_array)  # a pointer, to index like an array of that type
 
 
 @emitted
