@@ -7,7 +7,5 @@ from pathlib import Path
 
 def main() -> None:
     package = Path(__file__).resolve().parent
-    home = package / "_harness" if (package / "_harness").is_dir() else package.parent
-    if len(sys.argv) == 1:
-        sys.argv += ["--submission", str(home / "submission.py")]
-    runpy.run_path(str(home / "eval" / "run.py"), run_name="__main__")
+    sys.path.insert(0, str(package / "_harness" if (package / "_harness").is_dir() else package.parent))
+    runpy.run_module("eval.run", run_name="__main__")

@@ -242,11 +242,13 @@ def _pack(name: str, codes: Tensor, scales: Tensor, shape: tuple[int, int, int, 
     extra_rows, extra_blocks = -rows % PAD, -blocks % (PAD // BLOCK)
     padded = (count, parts * (rows + extra_rows), blocks + extra_blocks)
     all_codes, all_scales = codes.new_empty(*padded[:2], padded[2] * 16), scales.new_empty(padded)
-    pad = torch.nn.functional.pad
+
+    def pad(part: Tensor, columns: int) -> Tensor:
+        return torch.nn.functional.pad(part, (0, columns, 0, extra_rows)) if columns or extra_rows else part
+
     for group in _groups(count, parts * rows * blocks * BLOCK, device):
-        all_codes[group] = shuffle_codes(pad(codes[group], (0, extra_blocks * 16, 0, extra_rows)).flatten(1, 2))
-        flat_scales = pad(scales[group], (0, extra_blocks, 0, extra_rows)).flatten(0, 2)
-        all_scales[group] = shuffle_scales(flat_scales).view(-1, *padded[1:])
+        all_codes[group] = shuffle_codes(pad(codes[group], extra_blocks * 16).flatten(1, 2))
+        all_scales[group] = shuffle_scales(pad(scales[group], extra_blocks).flatten(0, 2)).view(-1, *padded[1:])
     return Packed(all_codes, all_scales.flatten(0, 1))
 
 

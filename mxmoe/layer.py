@@ -160,8 +160,8 @@ def sum_slots(
     forward = _load_backend(backend or os.environ.get("MXMOE_BACKEND"), x.device)
     if not (ids.numel() and experts.count):
         return x.new_zeros(x.shape)
-    x, ids = _aligned(x), _aligned(ids)
-    weights = _aligned(weights if weights.dtype is torch.float32 else weights.float())
+    x, ids = aligned(x), aligned(ids)
+    weights = aligned(weights if weights.dtype is torch.float32 else weights.float())
     if out is not None and _can_fill(out, x, weights):
         torch.autograd.graph.increment_version(out)
     else:
@@ -177,7 +177,7 @@ def _is_aligned(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.data_ptr() % 16
 
 
-def _aligned(tensor: Tensor) -> Tensor:
+def aligned(tensor: Tensor) -> Tensor:
     return tensor if _is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -109,8 +109,10 @@ def _choose_in_torch(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[T
 
 
 def _best(merit: Tensor, count: int) -> Tensor:
-    """Unlike `topk`, a stable sort settles ties, which 16-bit logits often have."""
-    return merit.argsort(dim=-1, descending=True, stable=True)[..., :count]
+    """`topk` leaves ties open, and 16-bit logits often have them. So rank integers that end in the id."""
+    size = merit.abs().view(torch.int32)
+    keys = torch.where(merit < 0, -size, size).long()
+    return keys.mul_(MAX_EXPERTS).sub_(torch.arange(merit.shape[-1], device=merit.device)).topk(count).indices
 
 
 @torch.library.custom_op("mxmoe::route", mutates_args=())
@@ -146,11 +148,15 @@ class SortedSlots(NamedTuple):
 
 
 def sort_tokens(ids: Tensor, num_experts: int) -> SortedSlots:
-    """Group the slots of `ids` [..., k] by expert, with no host sync. Ids outside [0, E) are left out."""
+    """Sort the slots of `ids` [..., k] by expert, stably and with no host sync. Ids outside [0, E) are left out."""
     if ids.dtype not in INTEGERS:
         raise TypeError(f"ids must be int32 or int64, got {ids.dtype}")
-    if num_experts < 1:
-        raise ValueError(f"num_experts must be positive, got {num_experts}")
+    if num_experts < 1 or ids.numel() > 2**30:
+        raise ValueError(f"expected 1 or more experts and at most 2^30 slots, got {num_experts} and {ids.numel()}")
+    if ids.is_cuda and not torch.compiler.is_compiling():
+        from mxmoe.gpu.topk import sort_slots
+
+        return sort_slots(ids, num_experts)
     flat = ids.flatten()
     keys, slots = flat.masked_fill(flat < 0, num_experts).sort(stable=True)
     experts = torch.arange(num_experts + 1, dtype=ids.dtype, device=ids.device)

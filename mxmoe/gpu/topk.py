@@ -1,18 +1,20 @@
-"""`mxmoe.route` in one launch: scores, the choice of groups and experts, and the weights. One block per token.
+"""`mxmoe.route` and `mxmoe.sort_tokens` on a GPU, each in one launch.
 
-A token's logits sit in registers as a [groups, group size] tile. Floats are compared as integer keys of the same order,
-which makes each pick two of the warp's one-instruction integer reductions, and gives NaN a place: above everything.
+One block routes one token, whose logits sit in registers as a [groups, group size] tile. Floats are compared as integer
+keys of the same order. So each pick is two of the warp's one-instruction integer reductions, and NaN sorts first.
 """
 
 from functools import cache
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxmoe.routing import Rule, empty_slots
+from mxmoe.gpu.launch import Kernel
+from mxmoe.gpu.sort import sort_expert
+from mxmoe.layer import aligned
+from mxmoe.routing import Rule, SortedSlots, empty_slots
 
 HIGHEST = tl.constexpr(0x7FFFFFFF)  # the key of NaN
 TAKEN = tl.constexpr(-0x7FFFFFFF)  # below the key of -inf
@@ -44,19 +46,20 @@ def _two_best(merit: tl.tensor, keys: tl.tensor, member: tl.tensor) -> tl.tensor
     return tl.sum(tl.where((member == first) | (member == second), merit, 0.0), 1)
 
 
-@triton.jit(do_not_specialize=["logits_ptr", "bias_ptr"])
+@triton.jit
 def mxmoe_route(
     logits_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     ids_ptr: tl.tensor,
-    scale: tl.float32,
+    scale: tl.tensor,
     TOP_K: tl.constexpr,
     SIGMOID: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
     SHARED: tl.constexpr,
+    BIAS: tl.constexpr,
     SIZE: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
     TILE_SIZE: tl.constexpr,
@@ -73,7 +76,7 @@ def mxmoe_route(
         scores /= tl.sum(scores)
 
     merit = scores if GROUPS > 1 else logits
-    if bias_ptr is not None:
+    if BIAS:
         merit = scores + tl.load(bias_ptr + expert, real, 0.0).to(tl.float32)
     keys = tl.where(real, _key(merit), TAKEN)
     if GROUPS > 1:
@@ -92,21 +95,42 @@ def mxmoe_route(
         tl.store(ids_ptr + row + TOP_K + extra, GROUPS * SIZE + extra)
 
 
+@triton.jit
+def mxmoe_sort(
+    ids: tl.tensor, count: tl.tensor, slot_of_row: tl.tensor, offsets: tl.tensor, CHUNK: tl.constexpr
+) -> None:
+    sort_expert(tl.program_id(0), ids, count, slot_of_row, offsets, CHUNK)
+
+
 @cache
-def constants(experts: int, rule: Rule) -> tuple[dict[str, Any], int]:
-    """The kernel's compile-time arguments, and its warps: one while a thread holds at most 16 logits."""
+def route_kernel(experts: int, rule: Rule, bias: torch.dtype | None, *variant: object) -> Kernel:
+    """One warp while a thread holds at most 16 logits. `variant` is whatever else needs a compilation of its own."""
     size = experts // rule.groups
     tile = triton.next_power_of_2(rule.groups), triton.next_power_of_2(size)
-    values = rule.top_k, rule.sigmoid, rule.renormalize, rule.groups, rule.top_groups, rule.shared, size, *tile
-    return dict(zip(mxmoe_route.arg_names[5:], values, strict=True)), min(max(tile[0] * tile[1] // 512, 1), 16)
+    constants = {name.upper(): value for name, value in rule._asdict().items()}
+    constants |= {"BIAS": bias is not None, "SIZE": size, "TILE_GROUPS": tile[0], "TILE_SIZE": tile[1]}
+    del constants["SCALE"]
+    return Kernel(mxmoe_route, constants, num_warps=min(max(tile[0] * tile[1] // 512, 1), 16))
+
+
+@cache
+def sort_kernel(warps: int, *variant: object) -> Kernel:
+    return Kernel(mxmoe_sort, {"CHUNK": 256 * warps}, num_warps=warps)
 
 
 def choose_experts(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
     weights, ids = empty_slots(logits, rule)
     experts = logits.shape[-1]
     if tokens := logits.numel() // experts:
-        fixed, warps = constants(experts, rule)
-        bias = None if bias is None else bias.contiguous()
+        kernel = route_kernel(experts, rule, None if bias is None else bias.dtype, logits.dtype, logits.device)
         with torch.cuda.device_of(logits):
-            mxmoe_route[(tokens,)](logits.contiguous(), bias, weights, ids, rule.scale, **fixed, num_warps=warps)
+            kernel(tokens, (aligned(logits), weights if bias is None else aligned(bias), weights, ids, rule.scale))
     return weights, ids
+
+
+def sort_slots(ids: Tensor, experts: int) -> SortedSlots:
+    count = ids.numel()
+    result = SortedSlots(*(ids.new_empty(size, dtype=torch.int32) for size in (count, experts + 1)))
+    with torch.cuda.device_of(ids):
+        sort_kernel(1 if count <= 512 else 8, ids.dtype, ids.device)(experts, (aligned(ids), count, *result))
+    return result

@@ -42,8 +42,24 @@ CASES = {
     "nan": (_logits(3, 12).index_fill(0, torch.tensor(1), float("nan")), 4, _deepseek(12, 3, 2)),
 }
 
+
+def sort_problem(tokens, dtype=torch.int32):
+    """For 11 experts, with an empty one and ids outside the range."""
+    ids = torch.randint(-2, 13, (tokens, 3), generator=torch.Generator().manual_seed(0), dtype=dtype)
+    return ids.masked_fill(ids == 4, 5)
+
+
+SORT_TOKENS = [0, 1, 70, 900]  # the last spans several chunks
+
 if __name__ == "__main__":
-    from mxmoe.gpu.topk import choose_experts
+    import triton.language as tl
+
+    from mxmoe.gpu.topk import choose_experts, mxmoe_sort
 
     routing._choose = choose_experts
-    torch.save({name: mxmoe.route(logits, k, **options) for name, (logits, k, options) in CASES.items()}, sys.argv[1])
+    results = {name: mxmoe.route(logits, k, **options) for name, (logits, k, options) in CASES.items()}
+    for tokens in SORT_TOKENS:
+        results[tokens] = torch.empty(3 * tokens, dtype=torch.int32), torch.empty(12, dtype=torch.int32)
+        # With NumPy 2.4, Triton 3.6's interpreter can loop only up to a constant.
+        mxmoe_sort[(11,)](sort_problem(tokens), tl.constexpr(3 * tokens), *results[tokens], CHUNK=256)
+    torch.save(results, sys.argv[1])

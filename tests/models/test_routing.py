@@ -7,7 +7,7 @@ import pytest
 import torch
 from models import route_cases
 from models.oracle import DEVICES, normal
-from models.route_cases import CASES
+from models.route_cases import CASES, SORT_TOKENS, sort_problem
 
 import mxmoe
 from mxmoe.routing import Rule
@@ -64,18 +64,19 @@ def test_the_kernel_in_the_interpreter(interpreted, name):
 
 
 @pytest.mark.parametrize("target", [("cuda", 90, 32), ("hip", "gfx950", 64)], ids=str)
-@pytest.mark.parametrize("grouped", [False, True])
-def test_the_kernel_compiles(target, grouped):
-    triton = pytest.importorskip("triton")
+def test_the_kernels_compile(target):
+    pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from mxmoe.gpu.topk import constants, mxmoe_route
+    from mxmoe.gpu.topk import route_kernel, sort_kernel
 
-    fixed, warps = constants(256, Rule(8, True, True, 8, 4, 2.5, 1) if grouped else Rule(8, False, False, 1, 1, 1, 0))
-    fixed = fixed if grouped else fixed | {"bias_ptr": None}
-    types = dict(zip(mxmoe_route.arg_names, ("*bf16", "*fp32", "*fp32", "*i32", "fp32"), strict=False))
-    source = triton.compiler.ASTSource(mxmoe_route, types | dict.fromkeys(fixed, "constexpr"), fixed)
-    assert triton.compile(source, GPUTarget(*target), {"num_warps": warps}).kernel
+    floats, ids = torch.empty(1), torch.empty(1, dtype=torch.int32)
+    for rule, bias in ((Rule(8, True, True, 8, 4, 2.5, 1), torch.float32), (Rule(8, False, False, 1, 1, 1, 0), None)):
+        assert (
+            route_kernel(256, rule, bias).compile((floats.half(), floats, floats, ids, 1.0), GPUTarget(*target)).kernel
+        )
+    for warps in (1, 8):
+        assert sort_kernel(warps).compile((ids.long(), 1, ids, ids), GPUTarget(*target)).kernel
 
 
 def test_deepseeks_router_in_transformers_agrees():
@@ -112,13 +113,21 @@ def test_bad_arguments(changes, message):
         mxmoe.route(**{"logits": torch.zeros(2, 8), "top_k": 2} | changes)
 
 
+def check_sort(ids, slots, offsets):
+    assert slots.dtype == offsets.dtype == torch.int32
+    assert (len(slots), len(offsets), offsets[0]) == (ids.numel(), 12, 0)
+    for e in range(11):
+        assert slots[offsets[e] : offsets[e + 1]].tolist() == (ids.flatten() == e).nonzero()[:, 0].tolist()
+
+
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("tokens", [0, 1, 70, 5000])
+@pytest.mark.parametrize("tokens", SORT_TOKENS)
 def test_sort_groups_the_valid_slots_by_expert(tokens, dtype, where):
-    ids = torch.randint(-2, 13, (tokens, 3), generator=torch.Generator().manual_seed(0)).to(where, dtype)
-    ids[ids == 4] = 5  # an empty expert
-    slots, offsets = mxmoe.sort_tokens(ids, 11)
-    assert (slots.dtype, offsets.dtype, len(slots), len(offsets), offsets[0]) == (*[torch.int32] * 2, 3 * tokens, 12, 0)
-    for e in range(11):
-        assert sorted(slots[offsets[e] : offsets[e + 1]].tolist()) == (ids.flatten() == e).nonzero()[:, 0].tolist()
+    ids = sort_problem(tokens, dtype)
+    check_sort(ids, *mxmoe.sort_tokens(ids.to(where), 11))
+
+
+@pytest.mark.parametrize("tokens", SORT_TOKENS)
+def test_the_sort_kernel_in_the_interpreter(interpreted, tokens):
+    check_sort(sort_problem(tokens), *interpreted[tokens])
