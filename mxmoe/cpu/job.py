@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from numba import types
 from numba.extending import intrinsic
@@ -23,8 +23,7 @@ GROUP_ROWS = 64  # a group's records (560 KB at H = 7168) stay in L2, and its su
 SUM_BYTES = 4 * BLOCK  # one row's fp32 results for one strip
 TOTALS_BYTES = 1 << 18  # a thread's running totals of the output stay in L2
 GROUP_BYTES = 24  # three int64: expert, first row, rows
-# Offsets of the int64 counters that start the scratch memory. The one that is read often has a cache line to itself.
-NEXT_GATE_UP, NEXT_DOWN, GROUP_COUNT = 0, 8, CACHE_LINE
+GATE_UP_SHARE, DOWN_SHARE = 0, 16  # where a thread's cache line of `shares` holds its next task and its end
 
 
 def record_bytes(planes: int) -> int:
@@ -62,8 +61,9 @@ class Job(NamedTuple):
     record_bytes: int
     threads: int
     strips_at_once: int  # of the output, for one thread
-    # Offsets into scratch, which starts with the counters.
+    # Offsets into scratch, which starts with the number of groups.
     zeros: int  # fp32 [32]: the bias of a layer that has none
+    shares: int  # for each thread, the tasks that it has left
     next_row: int  # int64 [E]: where the sort puts an expert's next row
     token_of_row: int  # int64 [T*k]
     weight_of_row: int  # fp32 [T*k]
@@ -88,7 +88,7 @@ def _declare_load(typing_context: Any, address: Any) -> Any:
     return _NUMBA_JOB(types.int64), generate
 
 
-load_job: Callable[[int], Job] = intrinsic(_declare_load)
+load_job = cast(Callable[[int], Job], intrinsic(_declare_load))
 
 
 @lru_cache(maxsize=1024)
@@ -101,8 +101,9 @@ def plan(tokens: int, slots: int, experts: int, hidden: int, width: int, planes:
     totals_bytes = strips_at_once * tokens * SUM_BYTES
     private_bytes = 2 * GROUP_ROWS * SUM_BYTES + round_up(max(gathered_bytes, totals_bytes), CACHE_LINE)
     sizes = (
-        2 * CACHE_LINE,
+        8,
         SUM_BYTES,
+        threads * CACHE_LINE,
         8 * experts,
         8 * rows,
         4 * rows,

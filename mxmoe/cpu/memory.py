@@ -1,7 +1,7 @@
 """Raw memory for Numba code. Addresses compile faster than arrays, and pass through a C callback."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from numba import types
 from numba.core import cgutils
@@ -18,7 +18,7 @@ def _declare_array(typing_context: Any, address: Any, element: Any) -> Any:
     return types.CPointer(element.instance_type)(types.int64, element), generate
 
 
-array_at: Callable[[int, Any], Any] = intrinsic(_declare_array)  # a pointer, to index like an array of that type
+array_at = cast(Callable[[int, Any], Any], intrinsic(_declare_array))  # a pointer, indexed like an array of that type
 
 
 @emitted

@@ -1,4 +1,4 @@
-"""The phases of a call. Threads take their work from a shared counter, and meet only between phases.
+"""The phases of a call. A thread that has finished its share of one steals from the others, and all meet at its end.
 
 1. `prepare` sorts the rows by expert, cuts them into groups, and turns `x` into records. Nothing reads `x` afterwards,
    so `out` may be the same memory.
@@ -19,10 +19,11 @@ from numba.extending import register_jitable
 
 from mxmoe.cpu.blocks import activate, add_weighted, quantize_input, store_output
 from mxmoe.cpu.isa import ISA
-from mxmoe.cpu.job import GROUP_COUNT, GROUP_ROWS, NEXT_DOWN, NEXT_GATE_UP, SUM_BYTES, Job, load_job
+from mxmoe.cpu.job import CACHE_LINE, DOWN_SHARE, GATE_UP_SHARE, GROUP_ROWS, SUM_BYTES, Job, load_job
 from mxmoe.cpu.memory import array_at, clear, copy_record, fetch_add
 from mxmoe.cpu.product import Walk, multiply_strip
 
+READ_COST = 3  # reading a strip from memory takes about as long as multiplying it by this many rows
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
@@ -34,11 +35,33 @@ def _phase(function: Callable[[int, int, int], None]) -> Any:
 
 
 @register_jitable(_nrt=False, error_model="numpy")
-def _claim(counter: int, total: int, threads: int, most: int) -> tuple[int, int]:
-    """The next range of work, which is empty at the end. Ranges shrink, so that threads finish together."""
-    size = max(1, min(most, (total - fetch_add(counter, 0)) // (2 * threads)))
-    first = fetch_add(counter, size)
-    return first, min(first + size, total)
+def _claim(job: Job, share: int, thread: int, most: int) -> tuple[int, int]:
+    """The next range of tasks, which is empty at the end: from the thread's own share, and then from the others'."""
+    for other in range(thread, thread + job.threads):
+        address = job.scratch + job.shares + other % job.threads * CACHE_LINE + share
+        end = array_at(address, int64)[1]
+        left = end - fetch_add(address, 0)
+        if left > 0:
+            size = min(most, (left + 1) // 2)
+            first = fetch_add(address, size)
+            if first < end:
+                return first, min(first + size, end)
+    return 0, 0
+
+
+@register_jitable(_nrt=False, error_model="numpy")
+def _deal_shares(job: Job) -> None:
+    """Give each thread a run of tasks of about the same cost, so that it can prefetch the next and seldom steals."""
+    groups, count = array_at(job.scratch + job.groups, int64), array_at(job.scratch, int64)[0]
+    total = (count * READ_COST + groups[3 * count - 2] + groups[3 * count - 1]) * job.width_blocks if count else 0
+    task = cost = 0
+    for thread in range(job.threads):
+        share = array_at(job.scratch + job.shares + thread * CACHE_LINE, int64)
+        share[0] = task
+        while cost * job.threads < total * (thread + 1):
+            task, cost = task + 1, cost + READ_COST + groups[3 * (task // job.width_blocks) + 2]
+        share[1] = task
+        share[2], share[3] = job.hidden_blocks * thread // job.threads, job.hidden_blocks * (thread + 1) // job.threads
 
 
 @register_jitable(_nrt=False, error_model="numpy")
@@ -60,7 +83,7 @@ def _sort_rows(job: Job) -> None:
             rows = left // -(-left // GROUP_ROWS)  # an expert's groups are of one size
             groups[3 * count], groups[3 * count + 1], groups[3 * count + 2] = expert, first, rows
             first, left, count = first + rows, left - rows, count + 1
-    array_at(job.scratch + GROUP_COUNT, int64)[0] = count
+    array_at(job.scratch, int64)[0] = count
     for slot in range(job.tokens * job.slots):
         expert = narrow_ids[slot] if job.id_bytes == 4 else wide_ids[slot]
         if 0 <= expert < job.experts:
@@ -73,6 +96,7 @@ def prepare(first: int, end: int, address: int) -> None:
     job = load_job(address)
     if first == 0:
         _sort_rows(job)
+        _deal_shares(job)
     for block in range(first, end):
         quantize_input(job, block, job.scratch + job.x_records + block * job.record_bytes)
 
@@ -84,28 +108,26 @@ def gate_up(thread: int, _end: int, address: int) -> None:
     sums = job.scratch + job.private + thread * job.private_bytes
     gathered, gathered_group = sums + 2 * GROUP_ROWS * SUM_BYTES, -1
     walk = Walk(job.gate_up_codes, job.gate_up_scales, job.width_blocks, job.hidden_blocks, 1, 0, job.width_blocks)
-    total = array_at(job.scratch + GROUP_COUNT, int64)[0] * job.width_blocks
     while True:
-        begin, end = _claim(job.scratch + NEXT_GATE_UP, total, job.threads, job.width_blocks)
-        if begin >= end:
+        task, end = _claim(job, GATE_UP_SHARE, thread, 1)
+        if task == end:
             return
-        for task in range(begin, end):
-            group, block = task // job.width_blocks, task % job.width_blocks
-            expert, first, rows = groups[3 * group], groups[3 * group + 1], groups[3 * group + 2]
-            if group != gathered_group:
-                gathered_group = group
-                for row in range(rows):
-                    source = job.x_records + token_of_row[first + row] * job.hidden_blocks * job.record_bytes
-                    for index in range(job.hidden_blocks):
-                        target = gathered + (index * rows + row) * job.record_bytes
-                        copy_record(job, job.scratch + source + index * job.record_bytes, target)
-
-            for half in range(2):
-                multiply_strip(job, walk, 2 * task + half, gathered, rows, sums + half * GROUP_ROWS * SUM_BYTES)
-            records = job.scratch + job.h_records + (first * job.width_blocks + block * rows) * job.record_bytes
-            bias_block = expert * 2 * job.width_blocks + block
+        group, block = task // job.width_blocks, task % job.width_blocks
+        expert, first, rows = groups[3 * group], groups[3 * group + 1], groups[3 * group + 2]
+        if group != gathered_group:
+            gathered_group = group
             for row in range(rows):
-                activate(job, sums + row * SUM_BYTES, bias_block, records + row * job.record_bytes)
+                source = job.x_records + token_of_row[first + row] * job.hidden_blocks * job.record_bytes
+                for index in range(job.hidden_blocks):
+                    target = gathered + (index * rows + row) * job.record_bytes
+                    copy_record(job, job.scratch + source + index * job.record_bytes, target)
+
+        for half in range(2):
+            multiply_strip(job, walk, 2 * task + half, gathered, rows, sums + half * GROUP_ROWS * SUM_BYTES)
+        records = job.scratch + job.h_records + (first * job.width_blocks + block * rows) * job.record_bytes
+        bias_block = expert * 2 * job.width_blocks + block
+        for row in range(rows):
+            activate(job, sums + row * SUM_BYTES, bias_block, records + row * job.record_bytes)
 
 
 @_phase
@@ -116,12 +138,12 @@ def down(thread: int, _end: int, address: int) -> None:
     sums = job.scratch + job.private + thread * job.private_bytes
     totals = sums + 2 * GROUP_ROWS * SUM_BYTES  # [strips, tokens, 32]
     while True:
-        begin, end = _claim(job.scratch + NEXT_DOWN, job.hidden_blocks, job.threads, job.strips_at_once)
-        if begin >= end:
+        begin, end = _claim(job, DOWN_SHARE, thread, job.strips_at_once)
+        if begin == end:
             return
         clear(totals, (end - begin) * job.tokens * SUM_BYTES)
         walk = Walk(job.down_codes, job.down_scales, job.hidden_blocks, job.width_blocks, 0, begin, end - begin)
-        for group in range(array_at(job.scratch + GROUP_COUNT, int64)[0]):
+        for group in range(array_at(job.scratch, int64)[0]):
             expert, first, rows = groups[3 * group], groups[3 * group + 1], groups[3 * group + 2]
             records = job.scratch + job.h_records + first * job.width_blocks * job.record_bytes
             for block in range(begin, end):

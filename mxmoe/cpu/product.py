@@ -9,13 +9,13 @@ scales and adds them to the sums, which live in L1.
 from typing import Any, NamedTuple
 
 from mxmoe.cpu.isa import ISA
-from mxmoe.cpu.job import CACHE_LINE, GROUP_BYTES, GROUP_COUNT, SUM_BYTES, record_bytes
+from mxmoe.cpu.job import CACHE_LINE, GROUP_BYTES, SUM_BYTES, record_bytes
 from mxmoe.cpu.vector import F32, I8, I16, I32, I64, Value, branch, emitted, loop
 from mxmoe.formats import BLOCK
 from mxmoe.shuffle import PAD
 
 TILE_BYTES = 256  # 16 rows of one block's codes; also 32 rows of 8 blocks' scales
-BLOCKS_AHEAD = 16  # 8 KB in flight; half of that costs 15% at one token, and more gains nothing
+BLOCKS_AHEAD = 16  # the prefetch leads by at least 8 KB; half of that costs 15% at one token
 
 # The transpose stays within 128 bits, so lane i of a register gets this one of its rows.
 _ROW_OF_LANE = [lane % 4 * (ISA.lanes // 4) + lane // 4 for lane in range(ISA.lanes)]
@@ -44,8 +44,8 @@ def multiply_strip(job: Any, walk: Any, step: Value, records: Value, rows: Value
     """Fill `sums` [rows, 32] from the strip at `step` of a `Walk` and from `records` [blocks, rows]."""
     codes, scales = _strip_addresses(job, walk, step)
     half_bytes = _padded(walk.blocks) * TILE_BYTES  # between the strip's two sets of 16 rows
-    strips_ahead, blocks_ahead = divmod(step.like(BLOCKS_AHEAD), walk.blocks)
-    upcoming = [_strip_addresses(job, walk, step + strips_ahead + later) for later in range(3)]
+    lead, _ = divmod(walk.blocks + (BLOCKS_AHEAD - 1), walk.blocks)
+    near, far = (_strip_addresses(job, walk, step + lead + further) for further in (0, 1))
     with loop(rows) as row:
         (sums + row * SUM_BYTES).store(sums.constant(F32, [0] * BLOCK))
 
@@ -53,7 +53,7 @@ def multiply_strip(job: Any, walk: Any, step: Value, records: Value, rows: Value
     for fine in branch(job.planes > 1):
         planes = 2 if fine else 1
         with loop(walk.blocks) as block:
-            _prefetch(upcoming, block, block + blocks_ahead, walk.blocks, half_bytes)
+            _prefetch(near, far, block)
             with loop(block.like(BLOCK // at_once)) as part:
                 outputs = [part * at_once + first for first in range(0, at_once, ISA.lanes)]
                 weights = [_decode(codes + (n >> 4) * half_bytes + block * TILE_BYTES + (n & 15) * 16) for n in outputs]
@@ -70,7 +70,7 @@ def _padded(blocks: Value) -> Value:
 def _strip_addresses(job: Any, walk: Any, step: Value) -> tuple[Value, Value]:
     """Where a strip's codes and scales start. Steps past the end of the walk stay in the last group."""
     group, index = divmod(step, walk.span << walk.paired)
-    group = group.at_most((job.scratch + GROUP_COUNT).load(I64) - 1)
+    group = group.at_most(job.scratch.load(I64) - 1)
     expert = (job.scratch + job.groups + group * GROUP_BYTES).load(I64)
     matrix = (expert << walk.paired) + (index & walk.paired)
     strip = matrix * _padded(walk.strips) + walk.first + (index >> walk.paired)
@@ -78,21 +78,17 @@ def _strip_addresses(job: Any, walk: Any, step: Value) -> tuple[Value, Value]:
     return walk.codes + first_block * 2 * TILE_BYTES, walk.scales + first_block * BLOCK
 
 
-def _prefetch(strips: list[tuple[Value, Value]], block: Value, ahead: Value, blocks: Value, half_bytes: Value) -> None:
-    """Fetch block `ahead` of the first two strips taken as one, and touch the third's pages to fill the TLB.
+def _prefetch(near: tuple[Value, Value], far: tuple[Value, Value], block: Value) -> None:
+    """Fetch one block's share of the `near` strip, in the order of memory. Touch the `far` one's pages to fill the TLB.
 
-    Strips are too short and too scattered for the hardware's prefetcher: left to it, one token takes 1.5 times as long.
+    Strips are too short and too scattered for the hardware's prefetcher: left to it, one token takes twice as long.
     """
-    inside = ahead < blocks
-    codes, scales = (this.where(inside, following) for this, following in zip(*strips[:2], strict=True))
-    ahead = ahead.where(inside, ahead - blocks)
-    (scales + ahead * BLOCK).prefetch()
-    for line in range(0, TILE_BYTES, CACHE_LINE):
-        (codes + ahead * TILE_BYTES + line).prefetch()
-        (codes + ahead * TILE_BYTES + half_bytes + line).prefetch()
+    for line in range(0, 2 * TILE_BYTES, CACHE_LINE):
+        (near[0] + block * 2 * TILE_BYTES + line).prefetch()
+    (near[1] + block * BLOCK).prefetch()
     with block.builder.if_then(((block & 7) < 1).ir):  # 8 blocks of codes fill a page
-        (strips[2][0] + block * 2 * TILE_BYTES).prefetch()
-        (strips[2][1] + block * BLOCK).prefetch()
+        (far[0] + block * 2 * TILE_BYTES).prefetch()
+        (far[1] + block * BLOCK).prefetch()
 
 
 def _decode(address: Value) -> list[Value]:
