@@ -29,8 +29,8 @@ def main(prompt: str, name: str, activations: str, tokens: int, device: str) -> 
 
     chat = [{"role": "user", "content": prompt}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
-    model(inputs.input_ids[:, :1])  # compiles the kernels, or loads them from the cache
-    printer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    model.generate(**inputs, max_new_tokens=1)  # compiles the kernels, or loads them from the cache
+    printer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     start = time.perf_counter()
     made = model.generate(**inputs, max_new_tokens=tokens, do_sample=False, streamer=printer).shape[1]
     made, seconds = made - inputs.input_ids.shape[1], time.perf_counter() - start

@@ -32,7 +32,7 @@ def patch(
     device: torch.device | str | None = None,
     progress: bool = True,
 ) -> Model:
-    """Replace `model`'s routed experts with MXFP4 ones, in place, and freeze it for inference. Returns `model`.
+    """Replace `model`'s routed experts with MXFP4 ones, in place, for inference. Returns `model`.
 
     Without `checkpoint`, its float experts are quantised and freed, one layer at a time. With one, they are read
     from those MXFP4 files, and so is all the rest of a meta-device model, onto `device` (by default the CPU).
@@ -70,7 +70,8 @@ def patch(
 
     ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)
     model.set_experts_implementation(IMPLEMENTATION)  # type: ignore[operator]
-    return model.requires_grad_(False).eval()
+    # Its parameters are not frozen: with a frozen head, torch's CPU matmul copies the head in every prefill.
+    return model.eval()
 
 
 def _forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -79,7 +80,21 @@ def _forward(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_
             "these experts are set to run on mxmoe but were not packed: call mxmoe.patch(model). "
             "If this model shares its config object with a patched one, give it a copy"
         )
+    if torch.is_grad_enabled():
+        return _NoBackward.apply(packed, hidden_states, top_k_weights, top_k_index)
     return packed(hidden_states, top_k_weights, top_k_index)
+
+
+class _NoBackward(torch.autograd.Function):
+    """A model is often called without `torch.no_grad()` though no gradient is wanted. Only asking for one fails."""
+
+    @staticmethod
+    def forward(ctx: Any, packed: nn.Module, *inputs: Tensor) -> Tensor:
+        return packed(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError("mxmoe is for inference only: a patched model has no gradients through its experts")
 
 
 def _find_experts(model: nn.Module) -> dict[str, Any]:

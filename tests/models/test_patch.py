@@ -37,6 +37,12 @@ def test_originals_are_freed_and_progress_is_shown(capsys):
         mxmoe.patch(model)
 
 
+def test_asking_for_gradients_is_an_error():
+    loss = mxmoe.patch(tiny_model("qwen3_moe"))(PROMPT, labels=PROMPT).loss
+    with pytest.raises(RuntimeError, match="inference only"):
+        loss.backward()
+
+
 def test_mxfp4_activations_are_used_when_asked_for():
     expected = logits(tiny_model("qwen3_moe"))
     got = logits(mxmoe.patch(tiny_model("qwen3_moe"), activations="mxfp4"))
