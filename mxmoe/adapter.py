@@ -58,6 +58,7 @@ def patch(
     if checkpoint is None:
         for name, module in each("Quantising experts"):
             _install(module, _quantize(module, swiglus[name]), activations)
+        _release_files(model)
     else:
         from mxmoe.loading import load_all_but_experts
 
@@ -168,6 +169,13 @@ def _quantize(module: Any, swiglu: SwiGLU) -> Experts:
         if gate_up_bias is not None:
             gate_up_bias = torch.cat([gate_up_bias[:, 0::2], gate_up_bias[:, 1::2]], 1)
     return Experts.quantize(gate_up, down, gate_up_bias=gate_up_bias, down_bias=down_bias, swiglu=swiglu)
+
+
+def _release_files(model: nn.Module) -> None:
+    """On a CPU, transformers leaves weights as views of its files, and one view keeps the float experts mapped."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if type(tensor.data) is Tensor and tensor.is_cpu and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
 
 
 def _read(shards: Shards, name: str, module: Any, swiglu: SwiGLU, device: torch.device) -> Experts:

@@ -50,7 +50,7 @@ def write(folder, tensors, shards=3, index=True, config=None):
     for file in set(files.values()):
         save_file({name: tensors[name].contiguous().clone() for name in files if files[name] == file}, folder / file)
     if index:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}, indent=1))
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     if config:
         (folder / "config.json").write_text(json.dumps(config))
     return folder

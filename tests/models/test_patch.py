@@ -1,16 +1,17 @@
 """`mxmoe.patch`, against transformers itself on the same values."""
 
 import gc
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
-
-pytest.importorskip("transformers")
-
+import transformers
 from models import checkpoints
 from models.oracle import DEVICES, assert_rows_close, normal, random_slots
 from models.tiny_models import FAMILIES, PROMPT, as_rows, experts_of, logits, meta_model, tiny_model
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import mxmoe
 from mxmoe.formats import dequantize, quantize
@@ -35,6 +36,16 @@ def test_originals_are_freed_and_progress_is_shown(capsys):
     assert "Quantising experts" in capsys.readouterr().err
     with pytest.raises(ValueError, match="already patched"):
         mxmoe.patch(model)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_float_checkpoint_is_unmapped(tmp_path):
+    tiny_model("granitemoe").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert str(tmp_path) in Path("/proc/self/maps").read_text()
+    mxmoe.patch(model)
+    gc.collect()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 def test_asking_for_gradients_is_an_error():
@@ -131,6 +142,15 @@ def test_a_meta_model_fills_from_a_checkpoint(tmp_path, family, where):
     mxmoe.patch(model, checkpoint=tmp_path, device=where)
     assert {t.device.type for t in (*model.parameters(), *model.buffers())} == {where}
     assert_rows_close(logits(model), logits(original), 2e-2)
+
+
+def test_the_gpt_oss_layout_means_what_transformers_reads_from_it():
+    original = tiny_model("gpt_oss")
+    tensors = mxfp4_tensors(original, "gpt_oss")
+    for name, module in experts_of(original).items():
+        for matrix in ("gate_up_proj", "down_proj"):
+            theirs = convert_moe_packed_tensors(tensors[f"{name}.{matrix}_blocks"], tensors[f"{name}.{matrix}_scales"])
+            assert torch.equal(theirs.float(), getattr(module, matrix))
 
 
 def test_a_loaded_model_takes_only_its_experts_from_a_checkpoint(tmp_path):
