@@ -62,6 +62,11 @@ class Sources:
         return folder / self.entry
 
 
+def environment_without_flags() -> dict[str, str]:
+    """As on a KernelBot runner, which sets none."""
+    return {name: value for name, value in os.environ.items() if not FLAG_NAME.match(name)}
+
+
 def gather(submission: Path) -> Sources:
     """The submission, its table, the modules and kernel files beside it that it uses, and mxmoe."""
     finder = Finder(submission)
@@ -76,7 +81,8 @@ def gather(submission: Path) -> Sources:
         for name in {parent for child in module.imported_names() for parent in with_parents(child)}:
             if name == LIBRARY:  # it loads backends lazily, so take all of it
                 root = finder.root_of(LIBRARY)
-                files |= _read((root / LIBRARY).rglob("*.py"), root)
+                harness = root / LIBRARY / "_harness"  # where a wheel keeps eval/ and its siblings
+                files |= _read((p for p in (root / LIBRARY).rglob("*.py") if harness not in p.parents), root)
             elif not name.startswith(f"{LIBRARY}.") and (found := finder.find(name)):
                 pending.append(found)
     if (table := default_table(finder.entry.path)).is_file():

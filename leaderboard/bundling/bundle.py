@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,12 +16,22 @@ from leaderboard.bundling.join import join
 from leaderboard.bundling.prune import prune
 from leaderboard.contest import DEFAULT_GPU, DEFAULT_LEADERBOARD, is_same_gpu
 from leaderboard.errors import BoardError
-from leaderboard.imports import LIBRARY, Finder, Module
-from leaderboard.sources import FLAG_NAME
+from leaderboard.imports import HOME, LIBRARY, Finder, Module
+from leaderboard.sources import FLAG_NAME, environment_without_flags
 from leaderboard.table import TABLE_FLAG, default_table, read_table
 
 BACKENDS = ("hopper", "portable", "cpu")
 _DIRECTIVE = re.compile(r"^(?:#|//)!POPCORN\b[ \t]*(\S*)[ \t]*(.*)\n?", re.MULTILINE)
+_REFUSED = 3
+_IMPORT_ENTRY = f"""
+import runpy, sys
+sys.path[:1] = sys.argv[2:]
+try:
+    runpy.run_path(sys.argv[1])
+except ValueError as error:
+    print(error)
+    sys.exit({_REFUSED})
+"""
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,11 @@ def make_bundle(submission: Path, flags: Mapping[str, str], leaderboard: str | N
         for path in module.kernel_files():
             raise BoardError(f"cannot bundle {module.label}: the server takes one file, so put {path.name} in a string")
 
-    table = _table(finder.entry.path, flags) if any(TABLE_FLAG in module.text for module in modules) else None
+    table = None
+    if TABLE_FLAG in finder.entry.text:  # our entry, or an edited copy of it
+        table = _table(finder.entry.path, flags)
+        if flags or table:
+            _check_settings(finder.entry.path, flags)
     parts = [f"#!POPCORN leaderboard {leaderboard}\n#!POPCORN gpu {gpu}"]
     if flags or table:
         parts.append(_flags_section(flags, table))
@@ -103,6 +119,14 @@ def _table(submission: Path, flags: Mapping[str, str]) -> dict[str, Any] | None:
     return read_table(Path(where or default))
 
 
+def _check_settings(submission: Path, flags: Mapping[str, str]) -> None:
+    """The entry refuses a bad flag or table when it is imported. Better here than on the runner, at a cost in quota."""
+    command = [sys.executable, "-c", _IMPORT_ENTRY, str(submission), str(submission.parent), str(HOME)]
+    done = subprocess.run(command, env=environment_without_flags() | dict(flags), capture_output=True, text=True)
+    if done.returncode == _REFUSED:
+        raise BoardError(done.stdout.strip())
+
+
 def _flags_section(flags: Mapping[str, str], table: Mapping[str, Any] | None) -> str:
     lines = [
         "# ---- flags, built in because the runner sets none ----",
@@ -127,6 +151,6 @@ def _warnings(text: str, flags: Mapping[str, str], table: Mapping[str, Any] | No
             warnings.append(f"on the runner, {name} also acts on the reference, and is set after aiter's import")
         if name != TABLE_FLAG and os.path.isfile(value):
             warnings.append(f"{name} names a file that the runner will not have")
-    if table and not is_same_gpu(gpu, table["device"]):
+    if table and gpu.upper() != "CPU" and not is_same_gpu(gpu, table["device"]):
         warnings.append(f"the built-in table was measured on {table['device']}, not {gpu}")
     return warnings

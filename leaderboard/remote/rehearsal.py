@@ -1,6 +1,5 @@
 """Test a bundle on this machine before it is sent, through the harness's own command line."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -9,7 +8,7 @@ from pathlib import Path
 from leaderboard.bundling.bundle import Bundle
 from leaderboard.contest import DEFAULT_LEADERBOARD, is_same_gpu
 from leaderboard.imports import HOME
-from leaderboard.sources import FLAG_NAME
+from leaderboard.sources import environment_without_flags
 from leaderboard.terminal import say
 
 _PRINT_DEVICE = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else 'CPU')"
@@ -30,10 +29,9 @@ def rehearse(bundle: Bundle, problem: Path | None) -> int:
         say(f"Not tested here: the target is {bundle.gpu}, and this machine has {device}.", err=True)
         return 0
     say(f"Testing the bundle on {device}.", err=True)
-    as_on_runner = {name: value for name, value in os.environ.items() if not FLAG_NAME.match(name)}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "submission.py")
         file.write_bytes(bundle.text.encode())
         command = [sys.executable, str(HOME / "eval" / "run.py"), "--submission", str(file), "--mode", "test"]
         command += ["--board", str(Path(folder, "rows")), *(["--problem", str(problem)] if problem else [])]
-        return subprocess.run(command, env=as_on_runner).returncode
+        return subprocess.run(command, env=environment_without_flags()).returncode

@@ -62,6 +62,11 @@ def test_our_bundled_entry_is_right_with_nothing_installed(tmp_path, device):
     assert ok, message
 
 
+def test_a_flag_that_our_entry_would_refuse_is_not_bundled():
+    with pytest.raises(BoardError, match="SUBMISSION_MOE_BLOCK_M cannot be '48'"):
+        make_bundle(ENTRY, {"SUBMISSION_MOE_BLOCK_M": "48"}, None, "CPU")
+
+
 def test_only_the_library_code_in_use_is_taken(project):
     library = """
         LIMIT = 3
