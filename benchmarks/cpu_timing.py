@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_
+from typing import Any
 
 import torch
 from llvmlite.binding import get_host_cpu_name
@@ -52,10 +53,12 @@ def _read(start: Value, steps: Value, sink: Value) -> None:
         sink.store(reduce(or_, [(half + offset).load(I32, ISA.lanes) for half in halves for offset in offsets]))
 
 
-@cfunc(void(int64, int64, int64))
 def _read_share(first: int, end: int, arguments: int) -> None:
     addresses = array_at(arguments, int64)
     _read(addresses[0] + first * 2 * READ_BYTES, end - first, addresses[1] + (first & -64))
+
+
+_READ_SHARE: Any = cfunc(void(int64, int64, int64))(_read_share)
 
 
 def plain_read(tensor: Tensor) -> Callable[[], None]:
@@ -63,7 +66,7 @@ def plain_read(tensor: Tensor) -> Callable[[], None]:
     steps = tensor.nbytes // (2 * READ_BYTES)
     sinks = torch.empty(steps + 64, dtype=torch.uint8)  # each thread stores to one line, so that the loads are kept
     arguments = struct.pack("2q", tensor.data_ptr(), sinks.data_ptr())
-    return lambda: parallel_for(len(sinks) - 64, 1, _read_share.address, arguments)
+    return lambda: parallel_for(len(sinks) - 64, 1, _READ_SHARE.address, arguments)
 
 
 def describe_machine() -> str:

@@ -37,7 +37,7 @@ def forward(
         return
 
     threads = torch.get_num_threads()
-    planned = plan(tokens, slots, experts.count, experts.hidden, experts.width, 1 if rounding else 2, threads)
+    planned = plan(tokens, slots, experts.count, experts.hidden, experts.width, rounding is not None, threads)
     scratch = torch.empty(planned[-1], dtype=torch.uint8, device=x.device)
     tensors = x, out, weights, ids, *experts.gate_up, experts.gate_up_bias, *experts.down, experts.down_bias
     job = pack_job(

@@ -3,8 +3,9 @@
 from math import factorial, log, nan
 from typing import Any
 
+from mxmoe.cpu.amx import INPUT_ORDER
 from mxmoe.cpu.isa import WEIGHT_BIAS
-from mxmoe.cpu.job import GROUP_ROWS, SUM_BYTES
+from mxmoe.cpu.job import GROUP_ROWS, SUM_BYTES, Record, each_record
 from mxmoe.cpu.product import load_sums
 from mxmoe.cpu.vector import F32, I8, I16, I32, Value, branch, emitted
 from mxmoe.formats import BLOCK, INFINITY_BITS, MAGNITUDES
@@ -18,17 +19,17 @@ _EVEN_THEN_ODD = [*range(0, BLOCK, 2), *range(1, BLOCK, 2)]  # the order in whic
 def quantize_input(job: Any, block: Value, record: Value) -> None:
     """Write the record for a block of `x`, counted across tokens."""
     source = job.x + block * BLOCK * job.value_bytes
+    values = source.allocate(4 * BLOCK)
     for wide in branch(job.value_bytes > 2):
-        _store_record(
-            job, source.load(F32, BLOCK) if wide else (source.load(I16, BLOCK).to(I32) << 16).view(F32), record
-        )
+        values.store(source.load(F32, BLOCK) if wide else (source.load(I16, BLOCK).to(I32) << 16).view(F32))
+    _store_record(job, values.load(F32, BLOCK), record)
 
 
 @emitted
 def activate(job: Any, sums: Value, bias_block: Value, record: Value) -> None:
     """Write the record for the SwiGLU of one row. `sums` and `bias_block` are gate's; up's follow."""
-    gate = load_sums(sums, _bias(job, job.gate_up_bias, bias_block))
-    up = load_sums(sums + GROUP_ROWS * SUM_BYTES, _bias(job, job.gate_up_bias, bias_block + job.width_blocks))
+    gate = load_sums(sums) + _bias(job, job.gate_up_bias, bias_block)
+    up = load_sums(sums + GROUP_ROWS * SUM_BYTES) + _bias(job, job.gate_up_bias, bias_block + job.width_blocks)
     gate, up = gate.at_most(job.limit), up.at_most(job.limit).at_least(job.limit * -1)
     h = gate / (_exp(gate * (job.alpha * -1)) + 1) * (up + job.up_offset)
     _store_record(job, (_bf16_bits(h) << 16).view(F32), record)
@@ -36,7 +37,7 @@ def activate(job: Any, sums: Value, bias_block: Value, record: Value) -> None:
 
 @emitted
 def add_weighted(job: Any, sums: Value, bias_block: Value, weight: Value, totals: Value) -> None:
-    y = load_sums(sums, _bias(job, job.down_bias, bias_block))
+    y = load_sums(sums) + _bias(job, job.down_bias, bias_block)
     totals.store(y.multiply_add(weight, totals.load(F32, BLOCK)))
 
 
@@ -49,20 +50,28 @@ def store_output(job: Any, block: Value, totals: Value) -> None:
 
 
 def _bias(job: Any, biases: Value, block: Value) -> Value:
-    return (biases + block * SUM_BYTES).where(biases > 0, job.scratch + job.zeros)
+    return (biases + block * SUM_BYTES).where(biases > 0, job.scratch + job.zeros).load(F32, BLOCK)
 
 
 def _store_record(job: Any, values: Value, record: Value) -> None:
-    values = values.pick(_EVEN_THEN_ODD)
+    """A block with a NaN or an infinity becomes NaN."""
     largest = (values.view(I32) & _SIZE_BITS).reduce("smax")
-    for fine in branch(job.planes > 1):
-        integers, unit = _to_16_bits(values, largest) if fine else _to_mxfp4(job, values, largest)
-        planes = [integers, (integers + 128) >> 8] if fine else [integers]  # both bytes are signed
-        for index, plane in enumerate(planes):
-            (record + index * BLOCK).store(plane.to(I8))
-        tail = record + len(planes) * BLOCK
-        tail.store(integers.reduce("add") * -WEIGHT_BIAS)
-        (tail + 4).store((unit * 0.5).where(largest < INFINITY_BITS, nan))  # halved, since weights are doubled
+    finite = largest < INFINITY_BITS
+    for kind in each_record(job):
+        if kind is Record.BF16:
+            for mxfp4 in branch(job.mxfp4 > 0):
+                rounded = values
+                if mxfp4:
+                    integers, unit = _to_mxfp4(job, values, largest)
+                    rounded = integers.to(F32) * unit
+                record.store(_bf16_bits(rounded.where(finite, nan)).to(I16).pick(INPUT_ORDER))
+            continue
+        integers, unit = _to_mxfp4(job, values, largest) if kind is Record.INT8 else _to_16_bits(values, largest)
+        record.store(integers.to(I8).pick(_EVEN_THEN_ODD))
+        if kind is Record.INT16:
+            (record + BLOCK).store(((integers + 128) >> 8).to(I8).pick(_EVEN_THEN_ODD))  # the low byte is signed
+        (record + (kind.value - 8)).store(integers.reduce("add") * -WEIGHT_BIAS)
+        (record + (kind.value - 4)).store((unit * 0.5).where(finite, nan))  # halved, since weights are doubled
 
 
 def _to_mxfp4(job: Any, values: Value, largest: Value) -> tuple[Value, Value]:

@@ -9,6 +9,7 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
+import torch
 from numba.core.registry import cpu_target
 
 from mxmoe.cpu.vector import I8, I16, I32, Value, vector
@@ -21,8 +22,8 @@ _TABLE = [WEIGHT_BIAS + int(2 * sign * size) for sign in (1, -1) for size in MAG
 class Isa(NamedTuple):
     name: str
     features: frozenset[str]
-    lanes: int  # int32 lanes of a register: each holds one row of weights
-    registers_of_rows: int  # how many registers of rows stay decoded at once; each takes 8 registers
+    lanes: int  # int32 lanes of a register: each holds one output
+    registers_at_once: int  # how many registers of outputs stay decoded at once; each takes 8 registers
     decode: Callable[[Value], Value]  # bytes in 0..15 to biased weights
     # To each int32 lane, add the products of its 4 weight bytes and 4 activation bytes, for up to 8 such pairs of
     # vectors. The integer says how many pairs can be summed in 16 bits.
@@ -70,8 +71,10 @@ def _dot_portable(total: Value, weights: Sequence[Value], activations: Sequence[
     return total
 
 
+_AVX512 = frozenset({"+avx512bw", "+avx512vnni"})
 ISAS = (
-    Isa("avx512_vnni", frozenset({"+avx512bw", "+avx512vnni"}), 16, 2, _decode_by_table, _dot_vnni),
+    Isa("amx", _AVX512 | {"+amx-tile", "+amx-bf16"}, 16, 2, _decode_by_table, _dot_vnni),
+    Isa("avx512_vnni", _AVX512, 16, 2, _decode_by_table, _dot_vnni),
     Isa("avx2", frozenset({"+avx2"}), 8, 1, _decode_by_table, _dot_avx2),
     Isa("portable", frozenset(), 4, 1, _decode_by_arithmetic, _dot_portable),
 )
@@ -79,7 +82,9 @@ ISAS = (
 
 def best_isa(features: str) -> Isa:
     """For LLVM's list of features, such as "+avx2,-avx512f"."""
-    return next(isa for isa in ISAS if isa.features.issubset(features.split(",")))
+    usable = (isa for isa in ISAS if isa.features.issubset(features.split(",")))
+    # A process must ask the system for the matrix unit, and only Linux 5.16 and later grant it.
+    return next(isa for isa in usable if isa.name != "amx" or torch.cpu._init_amx())
 
 
 # Numba's target is this machine, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES name another.

@@ -3,11 +3,12 @@
 row     one (token, slot) pair; rows are sorted by expert
 group   up to GROUP_ROWS consecutive rows of one expert, for which each weight is decoded once
 strip   32 outputs of a matrix, by all its inputs
-record  one block of 32 activations as integers: `planes` times 32 bytes, an int32 correction and an fp32 scale
+record  one block of 32 activations, in the form that the inner loop reads
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from enum import Enum
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
@@ -15,6 +16,8 @@ from typing import Any, NamedTuple, cast
 from numba import types
 from numba.extending import intrinsic
 
+from mxmoe.cpu.isa import ISA
+from mxmoe.cpu.vector import when
 from mxmoe.formats import BLOCK
 from mxmoe.shuffle import round_up
 
@@ -22,12 +25,25 @@ CACHE_LINE = 64
 GROUP_ROWS = 64  # a group's records (560 KB at H = 7168) stay in L2, and its sums in L1
 SUM_BYTES = 4 * BLOCK  # one row's fp32 results for one strip
 TOTALS_BYTES = 1 << 18  # a thread's running totals of the output stay in L2
+AMX_FROM_ROWS = 4  # an expert, on average
 GROUP_BYTES = 24  # three int64: expert, first row, rows
 GATE_UP_SHARE, DOWN_SHARE = 0, 16  # where a thread's cache line of `shares` holds its next task and its end
 
 
-def record_bytes(planes: int) -> int:
-    return planes * BLOCK + 8
+class Record(Enum):
+    """Each kind's value is its size in bytes. Integers are followed by an int32 correction and an fp32 scale."""
+
+    INT8 = BLOCK + 8  # MXFP4 activations
+    INT16 = 2 * BLOCK + 8  # bf16 activations: 32 low bytes, then 32 high ones
+    BF16 = 2 * BLOCK  # either, for the matrix unit
+
+
+def each_record(job: Any) -> Iterator[Record]:
+    """A `for` body emits one side of a run-time branch for each kind of record that this CPU can use."""
+    for kind in Record:
+        if kind is not Record.BF16 or ISA.name == "amx":
+            with when(job.record_bytes.equals(kind.value)):
+                yield kind
 
 
 class Job(NamedTuple):
@@ -57,7 +73,7 @@ class Job(NamedTuple):
     experts: int
     hidden_blocks: int
     width_blocks: int
-    planes: int  # 1 for MXFP4 activations; 2 for the high and low bytes of 16-bit ones
+    mxfp4: int  # whether activations are quantised
     record_bytes: int
     threads: int
     strips_at_once: int  # of the output, for one thread
@@ -92,10 +108,11 @@ load_job = cast(Callable[[int], Job], intrinsic(_declare_load))
 
 
 @lru_cache(maxsize=1024)
-def plan(tokens: int, slots: int, experts: int, hidden: int, width: int, planes: int, threads: int) -> tuple[int, ...]:
+def plan(tokens: int, slots: int, experts: int, hidden: int, width: int, mxfp4: bool, threads: int) -> tuple[int, ...]:
     """The fields of `Job` from `tokens` on."""
     rows, hidden_blocks, width_blocks = tokens * slots, hidden // BLOCK, width // BLOCK
-    record = record_bytes(planes)
+    tiles = ISA.name == "amx" and rows >= AMX_FROM_ROWS * experts
+    record = (Record.BF16 if tiles else Record.INT8 if mxfp4 else Record.INT16).value
     strips_at_once = max(1, min(hidden_blocks, TOTALS_BYTES // (tokens * SUM_BYTES)))
     gathered_bytes = min(rows, GROUP_ROWS) * hidden_blocks * record
     totals_bytes = strips_at_once * tokens * SUM_BYTES
@@ -110,8 +127,8 @@ def plan(tokens: int, slots: int, experts: int, hidden: int, width: int, planes:
         GROUP_BYTES * (min(rows, experts) + rows // GROUP_ROWS),
         tokens * hidden_blocks * record,
         rows * width_blocks * record,
-        threads * private_bytes,
+        threads * private_bytes + 16 * record,  # a tile reads past the last row
     )
     *offsets, scratch_bytes = accumulate(round_up(size, CACHE_LINE) for size in sizes)
-    shape = tokens, slots, experts, hidden_blocks, width_blocks, planes, record, threads, strips_at_once
+    shape = tokens, slots, experts, hidden_blocks, width_blocks, mxfp4, record, threads, strips_at_once
     return *shape, *offsets, private_bytes, scratch_bytes

@@ -7,8 +7,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mxmoe.cpu.job import record_bytes
-from mxmoe.cpu.vector import I8, I64, Value, branch, emitted
+from mxmoe.cpu.job import each_record
+from mxmoe.cpu.vector import I8, I64, Value, emitted
 
 
 def _declare_array(typing_context: Any, address: Any, element: Any) -> Any:
@@ -28,8 +28,8 @@ def clear(address: Value, size: Value) -> None:
 
 @emitted
 def copy_record(job: Any, source: Value, target: Value) -> None:
-    for fine in branch(job.planes > 1):
-        target.store(source.load(I64, record_bytes(2 if fine else 1) // 8))
+    for kind in each_record(job):
+        target.store(source.load(I64, kind.value // 8))
 
 
 @emitted

@@ -17,11 +17,13 @@ from typing import Any
 from numba import cfunc, float32, int32, int64, void
 from numba.extending import register_jitable
 
+from mxmoe.cpu.amx import claim_tiles, release_tiles
 from mxmoe.cpu.blocks import activate, add_weighted, quantize_input, store_output
 from mxmoe.cpu.isa import ISA
 from mxmoe.cpu.job import CACHE_LINE, DOWN_SHARE, GATE_UP_SHARE, GROUP_ROWS, SUM_BYTES, Job, load_job
 from mxmoe.cpu.memory import array_at, clear, copy_record, fetch_add
-from mxmoe.cpu.product import Walk, multiply_strip
+from mxmoe.cpu.product import multiply_strip
+from mxmoe.cpu.strips import Walk
 
 READ_COST = 3  # reading a strip from memory takes about as long as multiplying it by this many rows
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
@@ -108,9 +110,11 @@ def gate_up(thread: int, _end: int, address: int) -> None:
     sums = job.scratch + job.private + thread * job.private_bytes
     gathered, gathered_group = sums + 2 * GROUP_ROWS * SUM_BYTES, -1
     walk = Walk(job.gate_up_codes, job.gate_up_scales, job.width_blocks, job.hidden_blocks, 1, 0, job.width_blocks)
+    claim_tiles(job)
     while True:
         task, end = _claim(job, GATE_UP_SHARE, thread, 1)
         if task == end:
+            release_tiles(job)
             return
         group, block = task // job.width_blocks, task % job.width_blocks
         expert, first, rows = groups[3 * group], groups[3 * group + 1], groups[3 * group + 2]
@@ -137,9 +141,11 @@ def down(thread: int, _end: int, address: int) -> None:
     weight_of_row = array_at(job.scratch + job.weight_of_row, float32)
     sums = job.scratch + job.private + thread * job.private_bytes
     totals = sums + 2 * GROUP_ROWS * SUM_BYTES  # [strips, tokens, 32]
+    claim_tiles(job)
     while True:
         begin, end = _claim(job, DOWN_SHARE, thread, job.strips_at_once)
         if begin == end:
+            release_tiles(job)
             return
         clear(totals, (end - begin) * job.tokens * SUM_BYTES)
         walk = Walk(job.down_codes, job.down_scales, job.hidden_blocks, job.width_blocks, 0, begin, end - begin)

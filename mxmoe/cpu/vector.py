@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -96,6 +96,9 @@ class Value:
         convert = "sitofp" if element == F32 else "sext" if _bits(element) > _bits(self.element) else "trunc"
         return self.wrap(getattr(self.builder, convert)(self.ir, vector(element, self.lanes)))
 
+    def equals(self, number: int) -> Value:
+        return self.wrap(self.builder.icmp_signed("==", self.ir, self.like(number).ir))
+
     def where(self, condition: Value, otherwise: Value | float) -> Value:
         return self.wrap(self.builder.select(condition.ir, self.ir, self.like(otherwise).ir))
 
@@ -120,6 +123,20 @@ class Value:
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.wrap(self.builder.call(function, arguments))
 
+    def assemble(self, instruction: str, *others: Value) -> None:
+        """One instruction that may touch any memory. $0 is a register with this value, and $1 one with the next."""
+        binding.initialize_native_asmparser()
+        arguments = [value.ir for value in (self, *others)] if "$0" in instruction else []
+        signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        self.builder.asm(signature, instruction, "r," * len(arguments) + "~{memory}", arguments, side_effect=True)
+
+    def allocate(self, size: int) -> Value:
+        """The address of `size` bytes of the stack, on a cache line."""
+        with self.builder.goto_entry_block():
+            memory = self.builder.alloca(ir.ArrayType(I8, size))
+        memory.align = 64
+        return self.wrap(self.builder.ptrtoint(memory, I64))
+
     def pointer(self, target: ir.Type) -> ir.Value:
         return self.builder.inttoptr(self.ir, target.as_pointer())
 
@@ -143,6 +160,11 @@ def loop(count: Value) -> Iterator[Value]:
     """Repeat the block's instructions at run time, for each index below `count`."""
     with cgutils.for_range(count.builder, count.ir) as state:
         yield count.wrap(state.index)
+
+
+def when(condition: Value) -> AbstractContextManager[Any]:
+    """Run the block's instructions only if `condition` holds at run time."""
+    return condition.builder.if_then(condition.ir)
 
 
 def branch(condition: Value) -> Iterator[bool]:
