@@ -1,4 +1,4 @@
-"""How every report words a row's name, flags and time."""
+"""How every report words a row's name, flags, gap and time."""
 
 from datetime import timezone
 
@@ -13,6 +13,10 @@ def title(row: Row) -> str:
 
 def flags(row: Row) -> str:
     return " ".join(f"{name}={value}" for name, value in row.flags.items())
+
+
+def gap(over_best: float) -> str:
+    return f"{over_best - 1:+.1%}" if over_best <= 2 else f"{over_best:.1f}x"
 
 
 def when(row: Row) -> str:

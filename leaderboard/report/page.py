@@ -12,7 +12,8 @@ from leaderboard.row import GEOMEAN, Interval, Row
 from leaderboard.terminal import figure
 
 BARS = 3  # entries drawn for each shape
-DOTS = 400  # latest runs drawn over time, besides the records
+BAR_LIMIT = 4  # times the best score; a slower entry would shrink the other bars to nothing
+DOTS = 400  # about how many runs are drawn over time, besides the records
 EXPERIMENTS = 8
 
 
@@ -47,7 +48,7 @@ class Progress:
     @classmethod
     def of(cls, league: League) -> "Progress":
         history, records = league.history, league.records
-        dots = list({entry.rank: entry for entry in history[-DOTS:] + records[-DOTS:]}.values())
+        dots = list({entry.rank: entry for entry in history[:: 1 + len(history) // DOTS] + records[-DOTS:]}.values())
         times = Axis(history[0].row.time.timestamp(), history[-1].row.time.timestamp())
         highest_us = max(league.best.roofline_us or 0, *(entry.score_us for entry in dots))
         return cls(dots, records[-DOTS:], times, Axis(0, 1.1 * highest_us))
@@ -79,9 +80,10 @@ class Experiment:
         return cls(row, arms, Axis(min(ratios) - 1 - margin, max(ratios) - 1 + margin))
 
 
-def _time_axis(league: League) -> Axis:
-    cases = [case for entry in league.entries[:BARS] for case in entry.row.benchmarks]
-    return Axis(0, max((time or 0 for case in cases for time in (case.mean_us, case.roofline_us)), default=0))
+def _bars(league: League) -> tuple[list[Entry], Axis]:
+    drawn = [entry for entry in league.entries[:BARS] if entry.over_best <= BAR_LIMIT]
+    cases = [case for entry in drawn for case in entry.row.benchmarks]
+    return drawn, Axis(0, max((time or 0 for case in cases for time in (case.mean_us, case.roofline_us)), default=0))
 
 
 def render_page(leagues: list[League], rows: list[Row], top: int) -> str:
@@ -92,11 +94,10 @@ def render_page(leagues: list[League], rows: list[Row], top: int) -> str:
     # The boards in use come first; figures taken from elsewhere last.
     leagues = sorted(leagues, key=lambda league: (league.best.origin == "published", -len(league.entries)))
     return template.render(
-        leagues=[(league, _time_axis(league), Progress.of(league)) for league in leagues],
+        leagues=[(league, *_bars(league), Progress.of(league)) for league in leagues],
         experiments=[Experiment.of(row) for row in [row for row in latest_first if row.intervals][:EXPERIMENTS]],
         unranked=[row for row in latest_first if row.why_unranked and not row.intervals][:top],
         count=len(rows),
         top=top,
-        bars=BARS,
         labels=labels,
     )

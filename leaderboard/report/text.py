@@ -33,7 +33,7 @@ def _print_league(league: League, top: int, by_time: bool) -> None:
             str(entry.rank),
             labels.title(entry.row),
             figure(entry.score_us),
-            f"{entry.over_best - 1:+.1%}",
+            labels.gap(entry.over_best),
             figure(entry.over_roofline, "{:.2f}x"),
             *(figure(case.mean_us) for case in entry.row.benchmarks),
             entry.row.id[:8],
