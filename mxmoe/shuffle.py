@@ -16,8 +16,11 @@ def round_up(size: int, multiple: int = PAD) -> int:
     return -(-size // multiple) * multiple
 
 
-def _permute_bytes(x: Tensor, axes: tuple[int, ...], order: tuple[int, ...]) -> Tensor:
-    return x.view(torch.uint8).reshape(axes).permute(order).contiguous().view(x.shape).view(x.dtype)
+def _transpose_blocks(codes: Tensor, axes: tuple[int, int, int]) -> Tensor:
+    """Moves each 16-byte block as one element, which is over twice as fast as moving its bytes."""
+    flat = codes.view(torch.uint8).flatten().contiguous()
+    blocks = (flat.clone() if flat.data_ptr() % 16 or flat.storage_offset() % 16 else flat).view(torch.complex128)
+    return blocks.view(axes).mT.flatten().view(torch.uint8).view(codes.shape).view(codes.dtype)
 
 
 def _code_tiles(codes: Tensor) -> tuple[int, int]:
@@ -30,22 +33,36 @@ def _code_tiles(codes: Tensor) -> tuple[int, int]:
 def shuffle_codes(codes: Tensor) -> Tensor:
     """[..., N, K/2] to the same shape."""
     groups, blocks = _code_tiles(codes)
-    return _permute_bytes(codes, (groups, 16, blocks, 16), (0, 2, 1, 3))
+    return _transpose_blocks(codes, (groups, 16, blocks))
 
 
 def unshuffle_codes(codes: Tensor) -> Tensor:
     groups, blocks = _code_tiles(codes)
-    return _permute_bytes(codes, (groups, blocks, 16, 16), (0, 2, 1, 3))
+    return _transpose_blocks(codes, (groups, blocks, 16))
+
+
+def _scale_quarters(plain: Tensor, shuffled: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Matching views of both layouts. One copy of the whole would move 2 bytes a loop, and take 3 times as long."""
+    tiles = len(plain) // 32, plain.shape[1] // 8
+    plain = plain.view(tiles[0], 2, 16, tiles[1], 2, 4).permute(0, 3, 5, 2, 4, 1)
+    shuffled = shuffled.view(plain.shape)
+    return [(plain[..., column, row], shuffled[..., column, row]) for column in range(2) for row in range(2)]
 
 
 def shuffle_scales(scales: Tensor) -> Tensor:
     """[R, C] to [R padded to 256s, C padded to 8s]. The padding is zero."""
     rows, columns = scales.shape
-    padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, -columns % 8, 0, -rows % PAD)).view(scales.dtype)
-    return _permute_bytes(padded, (len(padded) // 32, 2, 16, padded.shape[1] // 8, 2, 4), (0, 3, 5, 2, 4, 1))
+    padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, -columns % 8, 0, -rows % PAD)).contiguous()
+    shuffled = torch.empty_like(padded)
+    for plain, mixed in _scale_quarters(padded, shuffled):
+        mixed.copy_(plain)
+    return shuffled.view(scales.dtype)
 
 
 def unshuffle_scales(scales: Tensor) -> Tensor:
     """The inverse of `shuffle_scales`, padding included."""
-    rows, columns = scales.shape
-    return _permute_bytes(scales, (rows // 32, columns // 8, 4, 16, 2, 2), (0, 5, 3, 1, 4, 2))
+    shuffled = scales.view(torch.uint8).contiguous()
+    result = torch.empty_like(shuffled)
+    for plain, mixed in _scale_quarters(result, shuffled):
+        plain.copy_(mixed)
+    return result.view(scales.dtype)
