@@ -1,4 +1,4 @@
-"""The harness: a judge that owns inputs and verdicts, and workers that run submissions. `run.py` is its command line."""
+"""The harness: a judge that owns inputs and verdicts, and workers that run submissions. It starts at run.py."""
 
 from pathlib import Path
 

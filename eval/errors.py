@@ -9,6 +9,10 @@ class ConfigError(click.ClickException):
     exit_code = 2
 
 
+class CaseError(ConfigError):
+    """A case is malformed or impossible."""
+
+
 class SubmissionError(click.ClickException):
     """The submission cannot even be loaded, so no case runs and no row is written."""
 

@@ -43,7 +43,7 @@ class Patches:
         self.bindings.append((role, owner, kept))
 
     def watch_module(self, role: str, module: ModuleType) -> None:
-        for owner in (module, *_classes(module)):
+        for owner in _namespaces(module):
             self.watch(role, owner)
 
     def rebound(self) -> str:
@@ -58,10 +58,11 @@ class Patches:
     def planted(self) -> str:
         """The first function of the submission's own that sits in a library which the reference uses too."""
         for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] in self.libraries and isinstance(module, ModuleType):
-                for owner in (module, *_classes(module)):
+            # Private modules, such as torch._dynamo, keep a user's functions for honest reasons.
+            if name.partition(".")[0] in self.libraries and "._" not in name and isinstance(module, ModuleType):
+                for owner in _namespaces(module):
                     for key, value in list(vars(owner).items()):
-                        if type(value) is FunctionType and self._is_own(value) and not key.startswith("_"):
+                        if type(value) is FunctionType and self._is_own(value):
                             return f"it patched a library that it shares with the reference ({owner.__name__}.{key})"
         return ""
 
@@ -71,9 +72,10 @@ class Patches:
         return folder == str(self.submission.parent) and name not in ("task.py", "reference.py")
 
 
-def _classes(module: ModuleType) -> list[type]:
+def _namespaces(module: ModuleType) -> list[Any]:
+    """The module, and the classes that it defines."""
     classes = (value for value in list(vars(module).values()) if issubclass(type(value), type))
-    return [value for value in classes if value is torch.Tensor or vars(value).get("__module__") == module.__name__]
+    return [module, *(value for value in classes if vars(value).get("__module__") == module.__name__)]
 
 
 def record_flag_reads() -> set[str]:

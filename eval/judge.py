@@ -1,4 +1,4 @@
-"""One checked call: the judge hands an input to a worker, takes the output back, and decides. It imports no submission."""
+"""One checked call: the judge hands an input to a worker, takes the output back, and decides."""
 
 import time
 from dataclasses import dataclass

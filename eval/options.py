@@ -6,11 +6,13 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from shutil import which
 
 from eval import ROOT
 from eval.errors import ConfigError
 from leaderboard.store import DEFAULT_BOARD
 
+MODES = ("test", "benchmark", "leaderboard", "profile")
 COMPILE_TIMEOUT_S = 600.0
 
 
@@ -36,10 +38,17 @@ class Options:
     def submission(self, given: Path | None) -> Path:
         return given or (self.problem or ROOT) / "submission.py"
 
-    def replay(self, submission: Path, mode: str, flags: Mapping[str, str]) -> str:
-        """The command that runs the same calls on the same inputs."""
-        program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [Path(sys.argv[0]).name]
-        pairs: list[tuple[str, object]] = [("submission", submission), ("mode", mode)]
+    def replay(self, submission: Path, mode: str, flags: Mapping[str, str], vs: str | None = None) -> str:
+        """The command that runs the same calls on the same inputs. `mode` may be the command ab."""
+        python = "python" if which("python") == sys.executable else sys.executable
+        script = ROOT / "eval" / "run.py"
+        program = [python, str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script)]
+        program += ["ab"] * (mode == "ab")
+        pairs: list[tuple[str, object]] = [
+            ("submission", submission),
+            ("vs", vs),
+            ("mode", None if mode == "ab" else mode),
+        ]
         pairs += [("env", f"{key}={value}") for key, value in flags.items()]
         pairs += [
             (name, getattr(self, name)) for name in ("problem", "suite", "rounding", "device", "timeout", "samples")

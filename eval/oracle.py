@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from eval.device import free_bytes
-from eval.errors import ConfigError
+from eval.errors import CaseError, ConfigError
 from eval.packing import NotPlain, Packed, duplicate, pack
 from eval.problem import Problem, make_importable
 from eval.suite import Case, find_config
@@ -100,16 +100,16 @@ class Oracle:
         faults = [f"the key {key!r} is unknown" for key in spec if key not in keys and not takes_any]
         faults += [f"the key {p.name!r} is missing" for p in named if p.name not in spec and p.default is p.empty]
         if faults:
-            raise ConfigError(f"case {case.name}: {' and '.join(faults)}; a case has {', '.join(keys)}")
+            raise CaseError(f"case {case.name}: {' and '.join(faults)}; a case has {', '.join(keys)}")
         try:
             self.hook("validate", lambda spec: None)(spec)
         except ValueError as error:
-            raise ConfigError(f"case {case.name}: {error}") from None
+            raise CaseError(f"case {case.name}: {error}") from None
         if fit and (memory_bytes := self.hook("memory_bytes")):
             inputs, checking = memory_bytes(spec)
             needed = inputs * (3 if self.device.type == "cuda" else 2) + checking  # the judge's copy, and the shared
             if needed > (free := free_bytes(self.device)):
-                raise ConfigError(
+                raise CaseError(
                     f"case {case.name} needs about {needed / 1e9:,.1f} GB of memory, "
                     f"and {self.device} has {free / 1e9:,.1f} GB free"
                 )

@@ -48,7 +48,8 @@ def span(tensor: Tensor) -> Tensor:
     elements = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     size = elements * tensor.element_size() if tensor.numel() else 0
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return raw.set_(tensor.untyped_storage(), tensor.storage_offset() * tensor.element_size(), (size,)) if size else raw
+    start = tensor.storage_offset() * tensor.element_size()
+    return raw.set_(tensor.untyped_storage(), start, (size,), (1,)) if size else raw
 
 
 def same_bytes(a: Tensor, b: Tensor) -> bool:

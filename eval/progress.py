@@ -16,7 +16,7 @@ class Progress:
         self.live = Live(
             console=self.console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
         )
-        self.activity = ""
+        self.subject = self.activity = ""
         self.shown_at = time.monotonic()
 
     def doing(self, activity: str) -> None:
@@ -40,6 +40,7 @@ class Progress:
         self.live.stop()
 
     def _show(self, line: str) -> None:
+        line = self.subject + line
         quiet_s = time.monotonic() - self.shown_at
         if not self.console.is_interactive:
             if quiet_s >= LOG_EVERY_S:

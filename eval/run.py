@@ -16,28 +16,32 @@ if __name__ == "__main__":  # Python put eval/ first on the path, where its modu
     ]
 
 from eval.errors import ConfigError
-from eval.options import COMPILE_TIMEOUT_S, Options, parse_flags
+from eval.options import COMPILE_TIMEOUT_S, MODES, Options, parse_flags
 from leaderboard.store import DEFAULT_BOARD
 
-MODES = ("test", "benchmark", "leaderboard", "profile")
 BOARD_COMMANDS = ("board", "bundle", "upload")
 PATH = click.Path(path_type=Path)
 SECONDS = click.FloatRange(0, 1e9, min_open=True)
 
+
+def _option(flag: str, metavar: str, text: str, *names: str, **settings: Any) -> Callable[..., Any]:
+    return click.option(flag, *names, metavar=metavar, help=text, show_default="default" in settings, **settings)
+
+
 RUN_OPTIONS = [
-    click.option("--submission", type=PATH, metavar="FILE", help="The file with custom_kernel. [default: the problem's submission.py]"),
-    click.option("--suite", metavar="NAME|FILE", help="[default: contest on a GPU, small on a CPU; else the problem's task.yml]"),
-    click.option("--case", "cases", multiple=True, metavar="NAME|SPEC", help="Run only this: B6, or 'bs: 8; dhidden: ...'. Repeatable."),
-    click.option("--samples", type=click.IntRange(1, 100_000), metavar="N", help="Inputs for each case. [default: 10 to 100 when timing]"),
-    click.option("--problem", type=PATH, metavar="DIR", help="A KernelBot problem folder. [default: the MXFP4 MoE]"),
-    click.option("--rounding", metavar="NAME", help="The activation rounding to check against: contest, aiter or contest-weights."),
-    click.option("--device", metavar="D", help="cpu, cuda or cuda:N. [default: the GPU, if there is one]"),
-    click.option("--seed", type=click.IntRange(0, 2**63), metavar="N", help="Replay the inputs of an earlier run. [default: random]"),
-    click.option("--timeout", type=SECONDS, metavar="SECONDS", help="The limit on one call. [default: the suite's]"),
-    click.option("--compile-timeout", type=SECONDS, default=COMPILE_TIMEOUT_S, metavar="SECONDS", help="The limit on compiling for one case. [default: 600]"),
-    click.option("--board", type=PATH, default=DEFAULT_BOARD, metavar="DIR", help=f"The folder of rows. [default: {DEFAULT_BOARD}]"),
-    click.option("--json", type=PATH, metavar="FILE", help="Also write the results here."),
-]  # fmt: skip
+    _option("--submission", "FILE", "The file with custom_kernel; by default the problem's submission.py.", type=PATH),
+    _option("--suite", "NAME|FILE", "By default contest on a GPU, small on a CPU, or another problem's task.yml."),
+    _option("--case", "NAME|SPEC", "Run only this case: B6, or 'bs: 8; ...'. Repeatable.", "cases", multiple=True),
+    _option("--samples", "N", "Inputs for each case; by default 10 to 100 when timing.", type=click.IntRange(1, 10**5)),
+    _option("--problem", "DIR", "A KernelBot problem folder; by default the MXFP4 MoE.", type=PATH),
+    _option("--rounding", "NAME", "The activation rounding to check against: contest, aiter or contest-weights."),
+    _option("--device", "D", "cpu, cuda or cuda:N; by default the GPU, if there is one."),
+    _option("--seed", "N", "Replay the inputs of an earlier run.", type=click.IntRange(0, 2**63)),
+    _option("--timeout", "SECONDS", "The limit on one call; by default the suite's.", type=SECONDS),
+    _option("--compile-timeout", "SECONDS", "The limit on compiling a case.", type=SECONDS, default=COMPILE_TIMEOUT_S),
+    _option("--board", "DIR", "The folder of rows.", type=PATH, default=DEFAULT_BOARD),
+    _option("--json", "FILE", "Also write the results here.", type=PATH),
+]
 
 
 def run_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -84,6 +88,7 @@ class Commands(click.Group):
     metavar="FILE|ROW|GIT_REF",
     help="With --mode profile: also list the operator counts that differ from this version's.",
 )
+@_option("--traces", "DIR", "Where profiles' Chrome traces go.", type=PATH, default="traces")
 @click.pass_context
 def cli(
     ctx: click.Context,
@@ -91,6 +96,7 @@ def cli(
     mode: str,
     env: tuple[str, ...],
     in_process: bool,
+    traces: Path,
     vs: str | None,
     **shared: Any,
 ) -> None:
@@ -115,7 +121,7 @@ def cli(
     if mode == "profile":
         from eval.profiles import run_profiles
 
-        sys.exit(run_profiles(submission, vs, flags, options))
+        sys.exit(run_profiles(submission, vs, flags, traces, options))
     from eval.contest import run_contest
 
     sys.exit(run_contest(submission, mode, flags, options))

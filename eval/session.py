@@ -98,7 +98,7 @@ class Session:
 
 
 def _import_torch() -> None:
-    """With OpenMP threads that soon sleep: spinning, they slow a worker's sample, and a busy machine many times over."""
+    """With OpenMP threads that soon sleep. Spinning ones compete with a worker, and crawl on a busy machine."""
     if "GOMP_SPINCOUNT" not in os.environ:
         os.environ["GOMP_SPINCOUNT"] = "10000"
         import_module("torch")
@@ -109,7 +109,7 @@ def require_writable(*paths: Path | None) -> None:
     """Refuse, before the run and not after it, a file that could not be written."""
     for path in filter(None, paths):
         folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise ConfigError(
-                f"cannot write {path}: {'it is a folder' if path.is_dir() else f'{folder} is no writable folder'}"
-            )
+        if path.is_dir():
+            raise ConfigError(f"cannot write {path}: it is a folder")
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise ConfigError(f"cannot write in {path.parent}: {folder} is not a writable folder")

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -50,10 +51,28 @@ def spec_line(spec: Spec) -> str:
     return "; ".join(f"{key}: {value}" for key, value in spec.items())
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    """A file's top-level mapping, with its keys in lower case."""
+class _UniqueKeys(yaml.constructor.BaseConstructor):
+    """PyYAML would keep the last of two equal keys, and so drop an arm or a list of cases without a word."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        for key, count in Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)).items():
+            if count > 1:
+                raise yaml.MarkedYAMLError(problem=f"it has the key {key!r} twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+class _Values(_UniqueKeys, yaml.SafeLoader):
+    pass
+
+
+class _Text(_UniqueKeys, yaml.BaseLoader):
+    pass
+
+
+def read_yaml(path: Path, as_text: bool = False) -> dict[str, Any]:
+    """A file's top-level mapping, with its keys in lower case. With `as_text`, every scalar stays a string."""
     try:
-        content = yaml.safe_load(path.read_bytes())
+        content = yaml.load(path.read_bytes(), _Text if as_text else _Values)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:

@@ -165,6 +165,7 @@ def _describe(error: BaseException) -> str:
 
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints a line whenever it starts and stops
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # the judge asks where a call hangs
     with suppress(OSError):  # if memory runs out, Linux should kill this process and not the judge
