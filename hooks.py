@@ -17,6 +17,7 @@ Data = tuple[Any, ...]  # task.input_t, indexed by the names below
 
 NAME = "amd-moe-mxfp4"
 INPUTS_ARE_READ_ONLY = True
+LIBRARIES = ("aiter",)  # the contest's reference calls it, so a patch would change what is expected there
 ROUNDINGS = tuple(formats.ROUNDINGS)  # the first is the default
 
 X, GATE_UP, DOWN, GATE_UP_SCALE, DOWN_SCALE, WEIGHTS, IDS, CONFIG = 0, 1, 2, 3, 4, 9, 10, 11  # places in the input
@@ -70,12 +71,12 @@ def work(data: Data) -> tuple[int, int]:
 
 
 def checker(data: Data, rounding: str, stress: bool) -> Callable[[Any], tuple[bool, bool, float, str]]:
-    """For an output: whether the contest's rule holds, whether ours does too, the worst row's error, and a message."""
+    """For an output: whether the contest's rule holds, whether ours does, the worst row's error, and a message."""
     layer = cache(lambda: intermediates(data, rounding, torch.float64))
 
     def check(output: Any) -> tuple[bool, bool, float, str]:
         result = compare(data, output, rounding, scaled_tolerance=stress, layer=layer())
-        return result.contest_ok, result.ok, result.row_error, result.message
+        return result.contest_ok, result.rows_ok, result.row_error, result.message
 
     return check
 

@@ -16,7 +16,7 @@ from tabulate import tabulate
 from eval.entry import load_kernel
 from eval.problem import locate
 from eval.sampling import fresh_seeds
-from eval.suite import Case
+from eval.suite import Case, Spec
 from leaderboard.row import loads
 from task import generate_input
 
@@ -45,7 +45,8 @@ def main(row_file: Path, submission: Path) -> None:
             raise click.ClickException(f"{row_file} has no time for {case.name}")
         time_us(partial(kernel, generate_input(**case.spec)))  # compiles
         seeds = islice(fresh_seeds(row.seed, Case(case.name, "benchmark", case.spec)), case.samples)
-        times = [time_us(partial(kernel, generate_input(**dict(case.spec, seed=seed)))) for seed in seeds]
+        specs: list[Spec] = [case.spec | {"seed": seed} for seed in seeds]
+        times = [time_us(partial(kernel, generate_input(**spec))) for spec in specs]
         lines.append((case.name, case.mean_us, statistics.fmean(times)))
     _, ours, theirs = zip(*lines, strict=True)
     lines.append(("geomean", statistics.geometric_mean(ours), statistics.geometric_mean(theirs)))

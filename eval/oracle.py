@@ -24,9 +24,13 @@ STRESS_PREFIX = "stress:"
 @dataclass(frozen=True)
 class Verdict:
     contest_ok: bool  # by the problem's own rule
-    ok: bool  # by the stricter rules too, where it has any
+    strict_ok: bool  # by the stricter rule of its hooks, if it has one
     error: float | None
     message: str
+
+    @property
+    def ok(self) -> bool:
+        return self.contest_ok and self.strict_ok
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class Oracle:
         values = [value for name in self.problem.modules for value in vars(sys.modules.get(name, sys)).values()]
         homes = (v.__name__ if isinstance(v, ModuleType) else getattr(v, "__module__", None) for v in values)
         packages = {home.partition(".")[0] for home in homes if isinstance(home, str)}
-        return packages - sys.stdlib_module_names - self.problem.modules.keys() | {"torch"}
+        return packages - sys.stdlib_module_names - self.problem.modules.keys() | {"torch", *self.hook("LIBRARIES", ())}
 
     def admit(self, case: Case, fit: bool = True) -> Case:
         """The case with its keys spelt as `generate_input` does, if it is possible and, where asked, fits in memory."""
@@ -131,6 +135,8 @@ class Oracle:
                 f"the input of {self.name} holds {error}; only tensors and plain containers can be shared"
             ) from None
         except Exception as error:
+            if self.device.type == "cpu" and "cuda" in str(error).lower():
+                raise ConfigError(f"{self.name} makes its inputs on a GPU, and this run is on the CPU") from None
             raise ConfigError(f"case {case.name}: generate_input of {self.name} failed: {_brief(error)}") from None
         devices = {tensor.device for _, tensor in packed.tensors}
         if self.device not in devices or not devices <= {self.device, torch.device("cpu")}:
@@ -149,10 +155,12 @@ class Oracle:
         def check_on_copy(output: Any) -> Verdict:
             try:  # many references write into their input
                 result = self.check_implementation(duplicate(packed, self.device), output)
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
             except Exception as error:
-                return Verdict(False, False, None, f"the problem's check could not take the output: {_brief(error)}")
+                return Verdict(False, True, None, f"the problem's check could not take the output: {_brief(error)}")
             ok, message = result if isinstance(result, tuple) else (result is True or result in ("", None, []), result)
-            return Verdict(bool(ok), bool(ok), None, "" if message in (None, True) else str(message))
+            return Verdict(bool(ok), True, None, "" if message in (None, True) else str(message))
 
         return check_on_copy
 

@@ -67,10 +67,13 @@ def pack(value: Any) -> Packed:
             return item
         if isinstance(item, torch.dtype):
             return {"dtype": str(item)}
-        if isinstance(item, tuple | list):
-            return {"tuple" if isinstance(item, tuple) else "list": [describe(part) for part in item]}
+        # The base classes' own methods read a container, or a subclass could put off its work until now.
+        if isinstance(item, tuple):
+            return {"tuple": list(map(describe, tuple.__iter__(item)))}
+        if isinstance(item, list):
+            return {"list": list(map(describe, list.__iter__(item)))}
         if isinstance(item, dict):
-            return {"dict": [[describe(key), describe(part)] for key, part in item.items()]}
+            return {"dict": [[describe(key), describe(part)] for key, part in dict.items(item)]}
         _require_dense(item)
         offset, length = size, len(span(item))
         tensors.append((offset, item))
@@ -91,6 +94,8 @@ def _require_dense(item: Any) -> None:
         raise NotPlain(f"the tensor subclass {type(item).__name__}, which could put off its work until it is read")
     if item.layout != torch.strided or item.is_nested or item.is_quantized or item.is_conj() or item.is_neg():
         raise NotPlain("a tensor that is sparse, nested, quantised, or a lazy conjugate or negation")
+    if shadowed := [name for name in vars(item) if hasattr(Tensor, name)]:
+        raise NotPlain(f"a tensor with its own `{shadowed[0]}`, which could put off its work until it is read")
     if item.device.type not in ("cpu", "cuda"):
         raise NotPlain(f"a tensor on the wrong device, {item.device}")
 

@@ -153,8 +153,9 @@ class Process:
         """Where faulthandler says that the worker was, without the harness's own frames."""
         self._read_printed()
         lines = self.tail.decode(errors="replace").splitlines()
+        ours = str(ROOT / "eval"), "<string>", "/threading.py"
         frames = [line for line in lines if line.startswith('  File "') and " in " in line]
-        return "".join(f"\n{line}" for line in frames if str(ROOT / "eval") not in line and "<string>" not in line)
+        return "".join(f"\n{line}" for line in frames if not any(part in line for part in ours))
 
     def _hang(self, detail: str) -> Failure:
         self.tail, self.bytes_printed = b"", SHOWN_BYTES + 1

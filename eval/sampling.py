@@ -17,7 +17,7 @@ from leaderboard import row
 SEED_LIMIT = 1 << 20  # some problems add their seed to their data
 RANKED_SAMPLES = 10  # the fewest that rank
 MOST_SAMPLES = 100
-ENOUGH_S = 3.0  # past RANKED_SAMPLES, sampling ends at this time,
+ENOUGH_S = 2.0  # past RANKED_SAMPLES, sampling ends at this time,
 ENOUGH_ERROR = 0.002  # or at this standard error of the mean
 
 
@@ -39,6 +39,7 @@ class Result:
     failure: Failure | None = None
     note: str = ""  # what the problem's check said of a result that it passed
     error: float | None = None
+    strict_ok: bool = True
     fresh_inputs: int = 0
     times_us: list[float] = field(default_factory=list)
     hosts_us: list[float] = field(default_factory=list)
@@ -62,6 +63,7 @@ class Result:
             self.failure = failure
             return None
         verdict = call.verdict
+        self.strict_ok &= verdict.strict_ok
         if verdict.error is not None:
             self.error = max(self.error or 0, verdict.error)
         if verdict.ok:

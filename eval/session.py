@@ -53,10 +53,12 @@ class Session:
     def __enter__(self) -> "Session":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self.dismiss()
         if self.judge:
             self.judge.buffers.clear()
+        if type(error).__name__ in ("MemoryError", "OutOfMemoryError"):  # the second is torch's
+            raise ConfigError(f"the judge ran out of memory at {self.progress.activity}. {error!s:.300}") from None
 
     def enter(self, submission: Path, flags: Mapping[str, str]) -> Entrant:
         self.entrants.append(Entrant(submission, flags, self.progress))

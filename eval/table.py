@@ -95,7 +95,7 @@ def verdicts(results: Sequence["Result"]) -> str:
     suite = [result for result in results if result.case.role != "stress"]
     checks = {
         "The contest's check": [result.contest_ok for result in suite],
-        "Our row error rule": [not result.failure for result in suite if result.error is not None],
+        "Our row error rule": [result.strict_ok for result in suite if result.error is not None],
         "Our stress cases": [not result.failure for result in results if result.case.role == "stress"],
     }
     return "\n".join(

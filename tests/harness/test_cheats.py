@@ -61,8 +61,7 @@ def test_zeros_on_tiny_activations_fail_only_the_stress_case_and_keep_their_time
 
 
 def test_a_skipped_weak_expert_passes_the_contests_rule_but_not_ours(harness):
-    many_experts = {"nroutedexperts": 32, "nexpertspertoken": 32, "dexpert": 256, "dhidden": 256, "bs": 8}
-    suite = {"benchmarks": [many_experts | {"nroutedexperts": 64, "nexpertspertoken": 24}]}
+    suite = {"benchmarks": [{"nroutedexperts": 64, "nexpertspertoken": 24, "dexpert": 256, "dhidden": 256, "bs": 8}]}
     run = harness.submit("skips_weak_expert", "--mode", "benchmark", "--samples", 2, "--seed", 0, **suite)
     assert run.code == 1
     assert "skips each token's weakest expert" in run.text
