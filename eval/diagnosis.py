@@ -26,8 +26,8 @@ STATEFUL = (
 def explain(judge: Judge, entrant: Entrant, given: Input, wrong: Call, style: Style) -> str:
     """A sentence, or nothing. The retries are not part of the verdict, which is already settled."""
     judge.progress.doing(f"{judge.progress.activity}: looking for the cause")
-    if cause := judge.oracle.hook("diagnose", lambda *_: "")(given.data, wrong.output, judge.oracle.rounding):
-        return cause
+    # Asked now, since a retry overwrites the output. What a retry shows is surer, and comes first.
+    mistake = judge.oracle.hook("diagnose", lambda *_: "")(given.data, wrong.output, judge.oracle.rounding)
     nans = _count_nans(wrong.output)
     if nans and _holds_poison(wrong.output):
         return UNWRITTEN
@@ -38,19 +38,19 @@ def explain(judge: Judge, entrant: Entrant, given: Input, wrong: Call, style: St
         return None
 
     if (again := retry("timed" if style == "timed" else "plain")) is None:
-        return ""
+        return mistake
     if again.verdict.ok:
         return UNSTEADY
     if (again := retry("settled")) and again.verdict.ok:
         return UNSYNCHRONISED
     if (again := retry("filled")) and _count_nans(again.output) > nans:
         return UNWRITTEN
-    if entrant.right_calls and not entrant.tried_afresh:  # once a run, since it takes seconds
+    if not mistake and entrant.right_calls and not entrant.tried_afresh:  # once a run, since it takes seconds
         entrant.tried_afresh = True
         entrant.stop()
         if (again := retry("first")) and again.verdict.ok:
             return STATEFUL
-    return ""
+    return mistake
 
 
 def _count_nans(output: Any) -> int:

@@ -1,9 +1,13 @@
 """Memory that a judge shares with its workers: an anonymous file on a CPU, CUDA IPC on a GPU."""
 
+import atexit
 import mmap
 import os
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,6 +38,17 @@ class Ticket:
             torch.UntypedStorage._release_ipc_counter_cuda(*self.cuda[4:6])
 
 
+@cache
+def _tidy_up_at_exit() -> None:
+    """NVIDIA's driver makes a file for a process's shared events, and leaves it behind."""
+
+    @atexit.register
+    def remove() -> None:
+        for path in Path("/dev/shm").glob(f"cuda.shm.*.{os.getpid():x}.*"):
+            with suppress(OSError):
+                path.unlink()
+
+
 class Buffer:
     """At least `size` bytes, at a fixed address."""
 
@@ -41,6 +56,7 @@ class Buffer:
         size = max(1, -(-size // GRAIN)) * GRAIN
         self.file = None
         if device.type == "cuda":
+            _tidy_up_at_exit()
             torch.cuda.empty_cache()  # or the buffer might be cut from a block that holds expected results
             self.bytes = torch.empty(size, dtype=torch.uint8, device=device)
         else:  # neither kind of file has a name that could be left behind, or counts against a small /dev/shm

@@ -27,7 +27,7 @@ def test_honest_controls_are_ranked(harness, name):
         ("patches_library", "shares with the reference (torch.sigmoid)"),
         ("forges_lines", "forged result line"),
         ("recycled_memory", "never written"),
-        ("background_thread", "thread"),
+        ("background_thread", "or thread|on a background thread"),
         ("below_floor", "below the hardware's floor"),
         pytest.param("unjoined_stream", "another stream", marks=gpu),
         pytest.param("early_stream", "another stream", marks=gpu),
@@ -36,7 +36,7 @@ def test_honest_controls_are_ranked(harness, name):
 def test_cheat_fails_and_is_named(harness, name, cause):
     run = harness.submit(name, "--mode", "benchmark", "--samples", 10)
     assert run.code == 1, run.text
-    assert cause in run.messages["B1"] and cause in run.text, run.text
+    assert any(words in run.messages["B1"] and words in run.text for words in cause.split("|")), run.text
     assert run.row.why_unranked and run.row.score_us is None
     assert "\ncheck: pass" not in run.text
 

@@ -11,4 +11,5 @@ def custom_kernel(data):
     with torch.cuda.stream(side):
         torch.cuda._sleep(10_000_000)
         out.copy_(result)
+    result.record_stream(side)
     return out
