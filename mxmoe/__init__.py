@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from mxmoe.routing import route as route
     from mxmoe.routing import sort_tokens as sort_tokens
     from mxmoe.shards import CheckpointError as CheckpointError
+    from mxmoe.stage_times import profile_stages as profile_stages
 
 _HOME = {
     "CheckpointError": "shards",
@@ -24,6 +25,7 @@ _HOME = {
     "SwiGLU": "experts",
     "fused_moe": "layer",
     "patch": "adapter",
+    "profile_stages": "stage_times",
     "route": "routing",
     "sort_tokens": "routing",
 }

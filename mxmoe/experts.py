@@ -84,6 +84,8 @@ class Experts:
         width: int | None = None,
     ) -> "Experts":
         """Wrap the contest's shuffled tensors, with no copy. `hidden` and `width` are the sizes before padding."""
+        if type(down) is not Tensor:
+            gate_up, gate_up_scale, down, down_scale = map(local_shard, (gate_up, gate_up_scale, down, down_scale))
         count, hidden_pad, width_pad = _sizes(down, PAD)
         hidden, width = hidden or hidden_pad, width or width_pad
         if hidden % BLOCK or width % BLOCK or (round_up(hidden), round_up(width)) != (hidden_pad, width_pad):

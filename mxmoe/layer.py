@@ -1,7 +1,7 @@
 """`fused_moe`: checks its arguments and hands them to a backend."""
 
 import os
-from functools import cache
+from functools import cache, partial
 from typing import Protocol
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from mxmoe.experts import Experts
 from mxmoe.formats import CONTEST, Rounding, find_rounding
 from mxmoe.shared import append_shared, dense_output
+from mxmoe.stages import WATCHERS
 
 FLOATS = frozenset({torch.bfloat16, torch.float16, torch.float32})
 INTEGERS = frozenset({torch.int32, torch.int64})
@@ -158,6 +159,8 @@ def sum_slots(
 ) -> Tensor:
     """Bring checked tensors to the form of `Backend` and run it: into `out` if that fits, else into a new tensor."""
     forward = _load_backend(backend or os.environ.get("MXMOE_BACKEND"), x.device)
+    if WATCHERS:
+        forward = partial(WATCHERS[-1], forward)
     if not (ids.numel() and experts.count):
         return x.new_zeros(x.shape)
     x, ids = aligned(x), aligned(ids)
@@ -174,7 +177,9 @@ def sum_slots(
 
 
 def _is_aligned(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and not tensor.data_ptr() % 16
+    if not (address := tensor.data_ptr()) and tensor.numel():
+        raise TypeError(f"expected a tensor with memory of its own, got a {type(tensor).__name__}: pass its local part")
+    return tensor.is_contiguous() and not address % 16
 
 
 def aligned(tensor: Tensor) -> Tensor:

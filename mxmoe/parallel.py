@@ -54,7 +54,7 @@ class ExpertParallel:
             raise ValueError(f"every rank must pass one k and one dtype of x, got {got}")
 
         fields = rows, weights.float(), ids
-        message = torch.cat([field[token_of_row].view(torch.uint8) for field in fields], 1)
+        message = torch.cat([field.index_select(0, token_of_row).view(torch.uint8) for field in fields], 1)
         pieces = self._exchange(message, sent, list(received)).split([f.shape[1] * f.itemsize for f in fields], 1)
         theirs, their_weights, their_ids = (piece.view(f.dtype) for piece, f in zip(pieces, fields, strict=True))
         their_ids = their_ids - self.bounds[self.rank]

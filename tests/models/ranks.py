@@ -37,6 +37,8 @@ def matches_one_process(rank, ranks):
                     assert_rows_close(layer(x, weights, ids, activations=mode), expected)
 
     x, weights, ids = (tensor.view(2, 3, -1) for tensor in batch(6, rank))
+    strided = (tensor.permute(2, 0, 1).contiguous().permute(1, 2, 0) for tensor in (x, weights, ids))
+    assert_rows_close(layer(*strided), mxmoe.fused_moe(x, whole, weights, ids))
     x, expected = x.float(), mxmoe.fused_moe(x.float(), whole, weights, ids)
     assert layer(x, weights.bfloat16(), ids.long(), out=x) is x
     assert_rows_close(x, expected)
@@ -51,6 +53,8 @@ def matches_one_process(rank, ranks):
     x, (weights, ids) = normal(4, 96, seed=rank), random_slots(4, 2, 3, rank)
     expected = mxmoe.fused_moe(x, mxmoe.Experts.quantize(*floats), weights, ids)
     assert_rows_close(mxmoe.ExpertParallel(sharded)(x, weights, ids), expected)
+    with pytest.raises(TypeError, match="got a DTensor"):
+        mxmoe.fused_moe(distribute_tensor(x, mesh), whole, weights, ids)
 
 
 def sharded_by_transformers(rank, ranks, folder):
