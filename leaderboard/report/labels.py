@@ -16,7 +16,7 @@ def flags(row: Row) -> str:
 
 
 def gap(over_best: float) -> str:
-    return f"{over_best - 1:+.1%}" if over_best <= 2 else f"{over_best:.1f}x"
+    return f"{over_best - 1:+.1%}" if over_best < 3 else f"{over_best:.1f}x"
 
 
 def when(row: Row) -> str:
