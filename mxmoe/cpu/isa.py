@@ -17,6 +17,7 @@ from mxmoe.formats import MAGNITUDES
 
 WEIGHT_BIAS = 12
 _TABLE = [WEIGHT_BIAS + int(2 * sign * size) for sign in (1, -1) for size in MAGNITUDES]
+_LOOKUPS = {64: "llvm.x86.avx512.pshuf.b.512", 32: "llvm.x86.avx2.pshuf.b", 16: "llvm.aarch64.neon.tbl1.v16i8"}
 
 
 class Isa(NamedTuple):
@@ -31,8 +32,7 @@ class Isa(NamedTuple):
 
 
 def _decode_by_table(codes: Value) -> Value:
-    name = "llvm.x86.avx512.pshuf.b.512" if codes.lanes == 64 else "llvm.x86.avx2.pshuf.b"
-    return codes.constant(I8, _TABLE * (codes.lanes // 16)).call(name, codes.ir.type, codes)
+    return codes.constant(I8, _TABLE * (codes.lanes // 16)).call(_LOOKUPS[codes.lanes], codes.ir.type, codes)
 
 
 def _decode_by_arithmetic(codes: Value) -> Value:
@@ -44,8 +44,14 @@ def _decode_by_arithmetic(codes: Value) -> Value:
 
 def _dot_vnni(total: Value, weights: Sequence[Value], activations: Sequence[Value], _: int) -> Value:
     for weight, activation in zip(weights, activations, strict=True):
-        # LLVM declares the operands as bytes from version 22 on, and upgrades this older form when it parses it.
+        # Newer LLVMs declare the operands as bytes, and upgrade this form when they parse it.
         total = total.call("llvm.x86.avx512.vpdpbusd.512", total.ir.type, weight.view(I32), activation.view(I32))
+    return total
+
+
+def _dot_neon(total: Value, weights: Sequence[Value], activations: Sequence[Value], _: int) -> Value:
+    for weight, activation in zip(weights, activations, strict=True):
+        total = total.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.ir.type, weight, activation)
     return total
 
 
@@ -71,11 +77,12 @@ def _dot_portable(total: Value, weights: Sequence[Value], activations: Sequence[
     return total
 
 
-_AVX512 = frozenset({"+avx512bw", "+avx512vnni"})
+_AVX512 = frozenset({"+avx2", "+avx512bw", "+avx512vnni"})
 ISAS = (
     Isa("amx", _AVX512 | {"+amx-tile", "+amx-bf16"}, 16, 2, _decode_by_table, _dot_vnni),
     Isa("avx512_vnni", _AVX512, 16, 2, _decode_by_table, _dot_vnni),
     Isa("avx2", frozenset({"+avx2"}), 8, 1, _decode_by_table, _dot_avx2),
+    Isa("neon", frozenset({"+dotprod"}), 4, 2, _decode_by_table, _dot_neon),
     Isa("portable", frozenset(), 4, 1, _decode_by_arithmetic, _dot_portable),
 )
 

@@ -10,7 +10,9 @@ Importing this module compiles it, or loads it from Numba's cache.
 """
 
 import hashlib
+import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +29,25 @@ from mxmoe.cpu.strips import Walk
 
 READ_COST = 3  # reading a strip from memory takes about as long as multiplying it by this many rows
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+_helper = register_jitable(_nrt=False, error_model="numpy")
 
 
 def _phase(function: Callable[[int, int, int], None]) -> Any:
     """Compile a callback for torch's thread pool: (first index, end index, address of the job)."""
     # Numba's cache notices edits to this file alone, and tells functions apart by name.
     function.__qualname__ += f"_{ISA.name}_{_SOURCES.hexdigest()[:12]}"
-    return cfunc(void(int64, int64, int64), cache=True, error_model="numpy")(function)
+    compiler = partial(cfunc, void(int64, int64, int64), error_model="numpy")
+    try:
+        return compiler(cache=True)(function)
+    except RuntimeError:  # how Numba says that it has no folder to write to
+        compiled = compiler()(function)
+        warnings.warn(
+            "every process compiles mxmoe's CPU kernel: set NUMBA_CACHE_DIR to a writable folder", stacklevel=1
+        )
+        return compiled
 
 
-@register_jitable(_nrt=False, error_model="numpy")
+@_helper
 def _claim(job: Job, share: int, thread: int, most: int) -> tuple[int, int]:
     """The next range of tasks, which is empty at the end: from the thread's own share, and then from the others'."""
     for other in range(thread, thread + job.threads):
@@ -44,14 +55,14 @@ def _claim(job: Job, share: int, thread: int, most: int) -> tuple[int, int]:
         end = array_at(address, int64)[1]
         left = end - fetch_add(address, 0)
         if left > 0:
-            size = min(most, (left + 1) // 2)
+            size = min(most, left if left <= 4 else left - left // 4)  # each range starts with a cold cache
             first = fetch_add(address, size)
             if first < end:
                 return first, min(first + size, end)
     return 0, 0
 
 
-@register_jitable(_nrt=False, error_model="numpy")
+@_helper
 def _deal_shares(job: Job) -> None:
     """Give each thread a run of tasks of about the same cost, so that it can prefetch the next and seldom steals."""
     groups, count = array_at(job.scratch + job.groups, int64), array_at(job.scratch, int64)[0]
@@ -59,14 +70,14 @@ def _deal_shares(job: Job) -> None:
     task = cost = 0
     for thread in range(job.threads):
         share = array_at(job.scratch + job.shares + thread * CACHE_LINE, int64)
-        share[0] = task
+        share[0] = task  # gate_up's pair, then down's
         while cost * job.threads < total * (thread + 1):
             task, cost = task + 1, cost + READ_COST + groups[3 * (task // job.width_blocks) + 2]
         share[1] = task
         share[2], share[3] = job.hidden_blocks * thread // job.threads, job.hidden_blocks * (thread + 1) // job.threads
 
 
-@register_jitable(_nrt=False, error_model="numpy")
+@_helper
 def _sort_rows(job: Job) -> None:
     clear(job.scratch, job.token_of_row)
     narrow_ids, wide_ids, weights = array_at(job.ids, int32), array_at(job.ids, int64), array_at(job.weights, float32)

@@ -38,7 +38,7 @@ class Strip:
         self.blocks: Value = walk.blocks
         lead, _ = divmod(walk.blocks + (BLOCKS_AHEAD - 1), walk.blocks)
         self._codes, self._scales = _addresses(job, walk, step)
-        self._near, self._far = (_addresses(job, walk, step + lead + further) for further in (0, 1))
+        self._near, self._far = (_addresses(job, walk, step + lead + further) for further in (0, 3))
 
     def codes(self, block: Value, output: Value) -> list[Value]:
         """For a register of outputs from `output` on: 4 vectors, with 8 consecutive codes in each lane."""
@@ -58,7 +58,7 @@ class Strip:
         return (address.load(I32, ISA.lanes).pick(OUTPUT_OF_LANE) >> (byte * 8).to(I32)) & 255
 
     def prefetch(self, block: Value) -> None:
-        """Fetch one block's share of a coming strip, in the order of memory, and fill the TLB for the one after it.
+        """Fetch one block's share of a coming strip, in the order of memory, and fill the TLB for a later one.
 
         Strips are too short and too scattered for the hardware's prefetcher: alone, it takes twice as long.
         """

@@ -13,11 +13,11 @@ from mxmoe.cpu.isa import ISA, ISAS, best_isa
 
 FOLDER = Path(__file__).parent
 TARGETS = {
-    "avx512_vnni": ("cascadelake", "+avx512bw,+avx512vnni"),
+    "avx512_vnni": ("cascadelake", "+avx2,+avx512bw,+avx512vnni"),
     "avx2": ("haswell", "+avx2"),
     "portable": ("generic", ""),
 }
-LESSER = [isa.name for isa in ISAS[ISAS.index(ISA) + 1 :]]
+LESSER = [isa.name for isa in ISAS if isa.features < ISA.features]
 
 
 def results():
@@ -35,7 +35,7 @@ def python_for(isa, *arguments, **variables):
     variables |= {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "PYTHONPATH": path}
     done = subprocess.run([sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("isa", LESSER)
@@ -56,8 +56,13 @@ def test_it_agrees_with_this_machines_best(isa, tmp_path):
 
 def test_a_second_process_loads_the_kernel_from_disk(tmp_path):
     script = "from mxmoe.cpu.phases import *; print(prepare.cache_hits, gate_up.cache_hits, down.cache_hits)"
-    hits = [python_for("portable", "-c", script, NUMBA_CACHE_DIR=str(tmp_path)).split() for _ in range(2)]
+    hits = [python_for("portable", "-c", script, NUMBA_CACHE_DIR=str(tmp_path)).split()[:3] for _ in range(2)]
     assert hits == [["0"] * 3, ["1"] * 3]
+
+
+def test_it_compiles_with_a_warning_where_nothing_is_writable():
+    script = "from numba.core.caching import CacheImpl; CacheImpl._locator_classes = []; import mxmoe.cpu.backend"
+    assert "set NUMBA_CACHE_DIR" in python_for("portable", "-c", script)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +72,8 @@ def test_a_second_process_loads_the_kernel_from_disk(tmp_path):
         ("+avx2,+avx512bw,+avx512vnni,+amx-tile,+amx-bf16", False, "avx512_vnni"),
         ("+avx2,+avx512bw,-avx512vnni", True, "avx2"),
         ("+avx,-avx2", True, "portable"),
-        ("+neon,+dotprod", True, "portable"),
+        ("+neon,+dotprod", True, "neon"),
+        ("+neon", True, "portable"),
     ],
 )
 def test_feature_detection(features, granted, name, monkeypatch):
