@@ -4,7 +4,7 @@ Pickle cannot do this: it fails on FP4 tensors, drops attributes such as `is_shu
 in the judge.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,13 +21,13 @@ class NotPlain(TypeError):
     """A value is something other than dense tensors and scalars in tuples, lists and dicts."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Packed:
     """A value's layout, and for each of its tensors the place in a buffer and the tensor itself."""
 
-    layout: Layout
-    tensors: list[tuple[int, Tensor]]
-    size: int
+    layout: Layout = None
+    tensors: list[tuple[int, Tensor]] = field(default_factory=list)
+    size: int = 0
 
     def write(self, buffer: Tensor) -> None:
         for offset, tensor in self.tensors:
@@ -58,33 +58,31 @@ def same_bytes(a: Tensor, b: Tensor) -> bool:
 
 
 def pack(value: Any) -> Packed:
-    tensors: list[tuple[int, Tensor]] = []
-    size = 0
+    packed = Packed()
+    packed.layout = _describe(value, packed)
+    return packed
 
-    def describe(item: Any) -> Layout:
-        nonlocal size
-        if type(item) in SCALARS:
-            return item
-        if isinstance(item, torch.dtype):
-            return {"dtype": str(item)}
-        # The base classes' own methods read a container, or a subclass could put off its work until now.
-        if isinstance(item, tuple):
-            return {"tuple": list(map(describe, tuple.__iter__(item)))}
-        if isinstance(item, list):
-            return {"list": list(map(describe, list.__iter__(item)))}
-        if isinstance(item, dict):
-            return {"dict": [[describe(key), describe(part)] for key, part in dict.items(item)]}
-        _require_dense(item)
-        offset, length = size, len(span(item))
-        tensors.append((offset, item))
-        size += -(-length // ALIGNMENT) * ALIGNMENT
-        attributes = {name: part for name, part in vars(item).items() if type(part) in SCALARS}
-        shape, stride = list(item.shape), list(item.stride())
-        return {
-            "tensor": [offset, length, str(item.dtype), shape, stride, item.device.type, item.requires_grad, attributes]
-        }
 
-    return Packed(describe(value), tensors, size)
+def _describe(item: Any, packed: Packed) -> Layout:
+    """The layout of `item`, whose tensors are given places in `packed`."""
+    if type(item) in SCALARS:
+        return item
+    if isinstance(item, torch.dtype):
+        return {"dtype": str(item)}
+    # The base classes' own methods read a container, or a subclass could put off its work until now.
+    if isinstance(item, tuple):
+        return {"tuple": [_describe(part, packed) for part in tuple.__iter__(item)]}
+    if isinstance(item, list):
+        return {"list": [_describe(part, packed) for part in list.__iter__(item)]}
+    if isinstance(item, dict):
+        return {"dict": [[_describe(key, packed), _describe(part, packed)] for key, part in dict.items(item)]}
+    _require_dense(item)
+    offset, length = packed.size, len(span(item))
+    packed.tensors.append((offset, item))
+    packed.size += -(-length // ALIGNMENT) * ALIGNMENT
+    attributes = {name: part for name, part in vars(item).items() if type(part) in SCALARS}
+    form = str(item.dtype), list(item.shape), list(item.stride()), item.device.type, item.requires_grad
+    return {"tensor": [offset, length, *form, attributes]}
 
 
 def _require_dense(item: Any) -> None:

@@ -60,7 +60,7 @@ class Result:
             # A profiler slows the host down by an unknown amount.
             call = judge.call(entrant, given, style, float("inf") if trace else self.plain_host_us, trace)
         except Failure as failure:
-            self.failure = failure
+            self.failure = Failure(failure.kind, failure.detail)  # its traceback would keep the input in memory
             return None
         verdict = call.verdict
         self.strict_ok &= verdict.strict_ok

@@ -1,6 +1,7 @@
 """Values survive the trip through a layout and a buffer."""
 
 import json
+import weakref
 
 import pytest
 import torch
@@ -70,3 +71,11 @@ def test_poison_spoils_a_view_and_nothing_around_it():
     whole = torch.zeros(2, 4, dtype=torch.bfloat16)
     poison(whole[:, :3])
     assert whole[:, :3].isnan().all() and not whole[:, 3].any()
+
+
+def test_packing_keeps_no_input_alive_until_a_collection():
+    tensor = torch.zeros(1)
+    watcher = weakref.ref(tensor)
+    pack(([tensor], {"key": tensor}))
+    del tensor
+    assert watcher() is None
