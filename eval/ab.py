@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from eval.arms import Arm, Experiment, load_experiment, make_arms, other_version
-from eval.entrant import require_python
+from eval.entrant import require_python, was_edited
 from eval.entry import FLAG_PREFIX
 from eval.errors import ConfigError
 from eval.heats import Heat, Side, Teams, run_heat
@@ -94,6 +94,14 @@ def run_ab(
             journal.heats.append(run_heat(plan.judge, teams, plan.cases, journal.seed, options.samples))
             for one, team in zip((arms[0], arm), teams, strict=True):
                 journal.unread[one.name] = team[0].unread_flags if team[0].right_calls else []
+            if any(was_edited(path, code) for path, code in sources.items()):
+                if arm is not arms[-1]:
+                    raise ConfigError(
+                        "the code was edited during the experiment, so later arms would run another version"
+                    )
+                session.progress.say(
+                    "Warning: the code was edited during the experiment; it may have run either version."
+                )
             journal.keep()
             session.progress.say(f"{arm.name}: done ({len(journal.heats)} of {len(arms) - 1})")
             session.dismiss()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from eval import table
-from eval.entrant import Entrant, require_python
+from eval.entrant import Entrant, require_python, was_edited
 from eval.errors import Failure, Kind, SubmissionError
 from eval.options import Options
 from eval.session import Plan, Session, require_writable
@@ -30,10 +30,12 @@ def run_contest(submission: Path, mode: str, flags: Mapping[str, str], options: 
         sources = gather(submission)
         plan = session.plan(mode)
         click.echo(plan.describe(submission, mode))
-        results = []
+        results, edited, vetted = [], False, None
         for result in run_cases(plan, entrant, mode, options):
             if not entrant.has_loaded:
                 raise SubmissionError(f"{result.failure}\nReplay: {options.replay(submission, mode, flags)}")
+            if entrant.process is not vetted:  # once a worker has run a case, an edit no longer reaches it
+                edited, vetted = edited or was_edited(submission, sources), entrant.process
             results.append(result)
             session.progress.say(table.brief(result))
         if any(not result.failure for result in results):
@@ -43,7 +45,7 @@ def run_contest(submission: Path, mode: str, flags: Mapping[str, str], options: 
         name=submission.name,
         mode=mode,
         passed=not any(result.failure for result in results),
-        unranked=_why_unranked(plan, results),
+        unranked=_why_unranked(plan, results) or "its code was edited while it was being loaded" * edited,
         seed=options.run_seed,
         flags=sources.flags(flags),
         tests=[result.record() for result in results if result.case.role != "benchmark"],

@@ -1,6 +1,7 @@
 """A submission with its flags, and the worker that runs it. A worker that dies is replaced. Needs no torch."""
 
 import ast
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,8 @@ from eval.errors import ConfigError, Failure, SubmissionError
 from eval.problem import Problem
 from eval.process import Limits, Process
 from eval.progress import Progress
+from leaderboard.errors import BoardError
+from leaderboard.sources import Sources, gather
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +31,14 @@ def require_python(submission: Path) -> None:
         ) from None
     except ValueError as error:
         raise SubmissionError(f"{submission} is not Python source: {error}") from None
+
+
+def was_edited(submission: Path, sources: Sources) -> bool:
+    """Whether the code is no longer what `sources` holds, so that a worker may have imported something else."""
+    try:
+        return gather(submission).hash != sources.hash
+    except BoardError:
+        return True
 
 
 class Entrant:
@@ -71,7 +82,7 @@ class Entrant:
 
     @property
     def unread_flags(self) -> list[str]:
-        return [flag for flag in self.flags if flag.startswith(FLAG_PREFIX) and flag not in self.flags_read]
+        return sorted(flag for flag in {*os.environ, *self.flags} - self.flags_read if flag.startswith(FLAG_PREFIX))
 
     def stop(self) -> None:
         self.process.stop()

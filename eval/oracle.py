@@ -103,6 +103,7 @@ class Oracle:
         takes_any = len(named) < len(self.parameters)
         faults = [f"the key {key!r} is unknown" for key in spec if key not in keys and not takes_any]
         faults += [f"the key {p.name!r} is missing" for p in named if p.name not in spec and p.default is p.empty]
+        faults += ["the seed is not a whole number"] * (type(spec.get("seed", 0)) is not int)
         if faults:
             raise CaseError(f"case {case.name}: {' and '.join(faults)}; a case has {', '.join(keys)}")
         try:

@@ -3,7 +3,8 @@
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -62,14 +63,21 @@ class Commands(click.Group):
         return super().get_command(ctx, cmd_name)
 
     def invoke(self, ctx: click.Context) -> Any:
-        for ending in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(ending) == signal.SIG_DFL:  # nohup ignores SIGHUP on purpose
-                signal.signal(ending, signal.default_int_handler)
-        try:
+        with interruptible():
             return super().invoke(ctx)
-        except KeyboardInterrupt:
-            click.echo("\nInterrupted.", err=True)
-            sys.exit(130)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """End on Ctrl-C, SIGTERM and SIGHUP alike: by an exception, so that workers are stopped, and with exit 130."""
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) == signal.SIG_DFL:  # nohup ignores SIGHUP on purpose
+            signal.signal(ending, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        click.echo("\nInterrupted.", err=True)
+        sys.exit(130)
 
 
 @click.group(
@@ -163,14 +171,13 @@ def doctor() -> None:
 
 
 def main() -> None:
-    arguments = sys.argv[1:]
-    is_bare_word = (
-        bool(arguments) and not arguments[0].startswith("-") and arguments[0] not in (*cli.commands, *BOARD_COMMANDS)
-    )
-    if (is_bare_word and arguments[0] in MODES) or (os.environ.get("POPCORN_FD") and (is_bare_word or not arguments)):
+    word = sys.argv[1] if sys.argv[1:] else ""
+    is_ours = word.startswith("-") or word in (*cli.commands, *BOARD_COMMANDS)
+    if word in MODES or (os.environ.get("POPCORN_FD") and not is_ours):
         from eval.popcorn import run_evaluator
 
-        sys.exit(run_evaluator(arguments))
+        with interruptible():
+            sys.exit(run_evaluator(sys.argv[1:]))
     cli()
 
 

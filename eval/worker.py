@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import traceback
+from bdb import BdbQuit
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -154,6 +155,8 @@ def _describe(error: BaseException) -> str:
         text = f"{text[: MESSAGE_CHARACTERS // 2]}\n...\n{text[-MESSAGE_CHARACTERS // 2 :]}"
     if isinstance(error, SystemExit):
         cause = f"it called exit({error.code!r})"
+    elif isinstance(error, BdbQuit):
+        cause = "it reached a breakpoint, which needs --in-process"
     elif isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
         cause = "it ran out of memory"
     elif isinstance(error, RuntimeError) and any(mark in str(error) for mark in ("CUDA error", "HIP error", "[CUDA]")):

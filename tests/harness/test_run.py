@@ -121,3 +121,18 @@ def test_in_process_makes_one_call_here_and_writes_no_row(harness):
     output = judge.communicate()[0]
     assert judge.returncode == 0 and output.count("call in") == 1 and f"call in {judge.pid} on" in output
     assert "Not ranked" in output and not (harness.folder / "leaderboard").exists()
+
+
+def test_code_that_changes_while_it_is_loaded_takes_no_rank(harness):
+    text = "from reference import custom_kernel\nwith open(__file__, 'a') as own:\n    own.write('# edited')\n"
+    run = harness(
+        "--submission",
+        harness.write("own.py", text),
+        "--suite",
+        harness.suite(),
+        "--mode",
+        "benchmark",
+        "--samples",
+        10,
+    )
+    assert run.code == 0 and "edited" in run.row.why_unranked
