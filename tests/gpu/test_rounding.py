@@ -1,0 +1,47 @@
+"""The Triton quantiser, under the golden vectors that torch's answers to."""
+
+import golden_data
+import pytest
+import torch
+import triton
+import triton.language as tl
+from gpu.layers import DEVICE, NEEDS_TRITON
+
+from mxmoe.formats import ROUNDINGS, dequantize, quantize
+from mxmoe.gpu.arithmetic import magnitude_bits, nearest_fp4, scale_byte, scale_value
+
+pytestmark = NEEDS_TRITON
+
+
+@triton.jit
+def _round_trip(x, values, scales, blocks, CARRY: tl.constexpr, TIES_AWAY: tl.constexpr):
+    block = tl.program_id(0) * 256 + tl.arange(0, 256)
+    at, inside = block[:, None] * 32 + tl.arange(0, 32), (block < blocks)[:, None]
+    inputs = tl.load(x + at, inside, 0.0)
+    scale = scale_byte(tl.max(magnitude_bits(inputs), 1), CARRY)
+    tl.store(values + at, nearest_fp4(inputs, scale[:, None], TIES_AWAY) * scale_value(scale)[:, None], inside)
+    tl.store(scales + block, scale, block < blocks)
+
+
+def assert_quantised_to(x, rounding, codes, scales):
+    rule, x = ROUNDINGS[rounding], x.float().to(DEVICE)
+    got, got_scales = torch.empty_like(x), x.new_empty(len(x), dtype=torch.int32)
+    _round_trip[(triton.cdiv(len(x), 256),)](x, got, got_scales, len(x), rule.carry, rule.ties_away)
+    assert torch.equal(got_scales.cpu(), scales.flatten().int())
+    torch.testing.assert_close(got.cpu(), dequantize(codes, scales.view(-1, 1)), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("name", "suffix", "rounding"), golden_data.QUANTISERS)
+def test_quantiser_matches_aiter(name, suffix, rounding):
+    x, codes, scales = golden_data.quantiser_blocks(name, suffix)
+    assert_quantised_to(x, rounding, codes, scales)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_quantiser_matches_torch_beside_ties_and_on_non_finite_blocks(rounding):
+    rng = torch.Generator().manual_seed(0)
+    quarters = torch.randint(1, 32, (4096, 32), generator=rng) / 4
+    x = (quarters.view(torch.int32) + torch.randint(-1, 2, quarters.shape, generator=rng).int()).view(torch.float32)
+    x *= torch.randn(x.shape, generator=rng).sign() * 2.0 ** torch.randint(-120, 120, (len(x), 1), generator=rng)
+    x[0], x[1:4, 7] = 0, torch.tensor([torch.nan, torch.inf, -torch.inf])
+    assert_quantised_to(x, rounding, *quantize(x, rounding))
