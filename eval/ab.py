@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -72,8 +73,12 @@ def run_ab(
         sources = {path: gather(path) for path in {arm.submission for arm in arms}}
 
         def line_up(arm: Arm) -> Teams:
-            pairs = [[session.enter(one.submission, one.flags) for one in (arms[0], arm)] for _ in range(processes)]
-            return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+            """Starts the processes in random order, since the order may affect where the system places them."""
+            teams: Teams = [], []
+            for side in random.sample([0, 1] * processes, 2 * processes):
+                one = (arms[0], arm)[side]
+                teams[side].append(session.enter(one.submission, one.flags))
+            return teams
 
         teams: Teams | None = line_up(arms[1])
         plan = session.plan("benchmark")
