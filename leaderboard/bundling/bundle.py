@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from leaderboard.bundling import rules
+from leaderboard.bundling.condense import condense
 from leaderboard.bundling.join import join
 from leaderboard.bundling.prune import prune
 from leaderboard.contest import DEFAULT_GPU, DEFAULT_LEADERBOARD, is_same_gpu
@@ -21,6 +22,7 @@ from leaderboard.sources import FLAG_NAME, environment_without_flags
 from leaderboard.table import TABLE_FLAG, default_table, read_table
 
 BACKENDS = ("hopper", "portable", "cpu")
+CODE_BUDGET_BYTES = 96_000  # of 100 KB; headings, flags and a table take the rest
 _DIRECTIVE = re.compile(r"^(?:#|//)!POPCORN\b[ \t]*(\S*)[ \t]*(.*)\n?", re.MULTILINE)
 _REFUSED = 3
 _IMPORT_ENTRY = f"""
@@ -56,6 +58,7 @@ def make_bundle(submission: Path, flags: Mapping[str, str], leaderboard: str | N
     leaderboard = _one_word("leaderboard", leaderboard or directives.get("leaderboard", DEFAULT_LEADERBOARD)).lower()
     gpu = _one_word("gpu", gpu or directives.get("gpu", DEFAULT_GPU))
     sections = prune(join(finder, partial(_is_left_out, backend=_backend(gpu, flags))))
+    sections, given_up = condense(sections, CODE_BUDGET_BYTES)
     modules = [module for module, _ in sections]
     for module in modules:
         for path in module.kernel_files():
@@ -67,6 +70,8 @@ def make_bundle(submission: Path, flags: Mapping[str, str], leaderboard: str | N
         if flags or table:
             _check_settings(finder.entry.path, flags)
     parts = [f"#!POPCORN leaderboard {leaderboard}\n#!POPCORN gpu {gpu}"]
+    if given_up:
+        parts.append(f"# To keep this file small, mxmoe's modules do without: {', '.join(given_up)}.")
     if flags or table:
         parts.append(_flags_section(flags, table))
     parts += [f"# ---- {module.label} ----\n{_DIRECTIVE.sub('', code).strip()}" for module, code in sections]

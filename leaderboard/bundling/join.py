@@ -108,7 +108,7 @@ class _Writer:
                 edits.append(_replace_statement(unit, statement.node, "; ".join(parts)))
         if unit.module.name != self.linker.entry:
             edits += [_replace_statement(unit, node, "") for node in tree.body if is_main_block(node)]
-        code = _apply(names.text, edits)
+        code = apply_edits(names.text, edits)
         postpones = any((item.source, item.name) == ("__future__", "annotations") for item in unit.imports)
         return _quote_annotations(code) if postpones else code
 
@@ -142,7 +142,7 @@ class _Writer:
 def _quote_annotations(code: str) -> str:
     """What `from __future__ import annotations` does, for one module: the import would reach all of the bundle."""
     names = Names(code, ast.parse(code))
-    return _apply(names.text, [(names.span(node), repr(ast.unparse(node))) for node in names.annotations])
+    return apply_edits(names.text, [(names.span(node), repr(ast.unparse(node))) for node in names.annotations])
 
 
 def _replace_statement(unit: Unit, node: ast.stmt, new: str) -> Edit:
@@ -161,7 +161,7 @@ def _ends_a_block(tree: ast.Module, node: ast.stmt) -> bool:
     return any(isinstance(block, list) and block and block[-1] is node for block in blocks)
 
 
-def _apply(text: bytes, edits: list[Edit]) -> str:
+def apply_edits(text: bytes, edits: list[Edit]) -> str:
     out, position = bytearray(), 0
     for (start, end), new in sorted(edits):
         out += text[position:start] + new.encode()

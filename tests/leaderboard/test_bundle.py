@@ -10,9 +10,12 @@ from click.testing import CliRunner
 
 from leaderboard.bundling import rules
 from leaderboard.bundling.bundle import make_bundle
+from leaderboard.bundling.condense import condense
+from leaderboard.bundling.join import join
 from leaderboard.commands.bundle import bundle
 from leaderboard.contest import is_same_gpu
 from leaderboard.errors import BoardError
+from leaderboard.imports import Finder
 from reference import check_implementation
 from task import generate_input
 
@@ -86,6 +89,35 @@ def test_only_the_library_code_in_use_is_taken(project):
     exec(text, names)
     assert names["custom_kernel"]() == 3 and "mine" in names
     assert "spare" not in text.lower() and "goes with" not in text
+
+
+@pytest.mark.parametrize("steps", range(5))
+def test_condensing_stops_as_soon_as_the_code_fits(project, steps):
+    library = '''
+        """Stays."""
+        def keep(function): return function
+        @keep
+        def kernel(x: "tl.constexpr", y: int = 2) -> str:
+            """A docstring."""
+            # a comment
+            return """
+                # not a comment""" * y  # another
+        def host(x: float, *, y: int = 1) -> None:
+            """All of its body."""
+    '''
+    entry = "from mxmoe.k import kernel, host\ndef custom_kernel(x: int):\n    return kernel(x), host(x)  # mine"
+    finder = Finder(project({"mxmoe/__init__.py": "", "mxmoe/k.py": library, "submission.py": entry}))
+    sections = whole = join(finder, lambda *_: False)
+    given_up = []
+    for _ in range(steps):
+        sections, given_up = condense(whole, sum(len(code) for _, code in sections) - 1)
+    text, names = "\n".join(code for _, code in sections), {}
+    exec(text, names)
+    assert len(given_up) == steps and sections[-1] == whole[-1] and "Stays" in text
+    assert names["custom_kernel"](0) == ("\n        # not a comment" * 2, None)
+    assert names["kernel"].__annotations__["x"] == "tl.constexpr"
+    lost = [piece not in text for piece in ('    return "', "float", "A docstring", "another")]
+    assert lost == [step < steps for step in range(4)]
 
 
 def test_flags_are_built_in_before_any_module_reads_them(project, tmp_path):

@@ -1,0 +1,72 @@
+"""Make the library's code smaller without changing what it does, giving up first what a reader misses least.
+
+Names, line structure and each module's opening description always stay, and the user's own code is never touched.
+"""
+
+import ast
+import io
+import re
+import tokenize
+
+from leaderboard.bundling.join import Edit, Section, apply_edits
+from leaderboard.bundling.scopes import Names
+from leaderboard.imports import LIBRARY
+
+
+def condense(sections: list[Section], budget_bytes: int) -> tuple[list[Section], list[str]]:
+    """Take as few steps as fit the budget, or all of them. Also returns what was given up."""
+    steps = {
+        "spaces for indentation": _indent_with_tabs,
+        "type hints": _drop_hints,
+        "function docstrings": _drop_docstrings,
+        "comments": _drop_comments,
+    }
+    given_up = []
+    for loss, step in steps.items():
+        if sum(len(code.encode()) for _, code in sections) <= budget_bytes:
+            break
+        before, sections = sections, [(m, step(c) if m.name.startswith(f"{LIBRARY}.") else c) for m, c in sections]
+        given_up += [loss] * (sections != before)
+    return sections, given_up
+
+
+def _indent_with_tabs(code: str) -> str:
+    strings = (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Constant | ast.JoinedStr))
+    inside_strings = {line for node in strings for line in range(node.lineno, node.end_lineno or 0)}
+    return "\n".join(
+        line if index in inside_strings else re.sub("^(    )+", lambda indent: "\t" * (len(indent[0]) // 4), line)
+        for index, line in enumerate(code.split("\n"))
+    )
+
+
+def _drop_hints(code: str) -> str:
+    """A decorator may act on a hint, as Triton's does on `tl.constexpr`. There only those of tensors go."""
+    names = Names(code, tree := ast.parse(code))
+    edits: list[Edit] = []
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+        for parameter in (*function.args.args, *function.args.kwonlyargs):
+            hint = parameter.annotation
+            if hint and (not function.decorator_list or ast.unparse(hint).endswith(".tensor")):
+                edits.append((names.span(parameter), parameter.arg))
+        if function.returns:
+            start, end = names.span(function.returns)
+            if names.text.endswith(b" -> ", 0, start):
+                edits.append(((start - 4, end), ""))
+    return apply_edits(names.text, edits)
+
+
+def _drop_docstrings(code: str) -> str:
+    functions = (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.FunctionDef))
+    docstrings = [function.body[0] for function in functions if ast.get_docstring(function) and function.body[1:]]
+    dropped = {line for node in docstrings for line in range(node.lineno - 1, node.end_lineno or 0)}
+    return "\n".join(line for index, line in enumerate(code.split("\n")) if index not in dropped)
+
+
+def _drop_comments(code: str) -> str:
+    lines = dict(enumerate(code.split("\n"), start=1))
+    tokens = tokenize.generate_tokens(io.StringIO(code).readline)
+    for number, column in (token.start for token in tokens if token.type == tokenize.COMMENT):
+        lines[number] = lines[number][:column].rstrip()
+        if not lines[number]:
+            del lines[number]
+    return "\n".join(lines.values())
