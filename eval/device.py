@@ -78,7 +78,7 @@ def measure_roofline(device: torch.device) -> Roofline:
     words = torch.ones((1 << 30 if on_gpu else 1 << 28) // 4, device=device)
     gb_per_s = words.nbytes / _best_s(words.sum, device) / 1e9
     del words
-    size = 8192 if on_gpu else 768
+    size = 8192 if on_gpu else 512
     product, narrower = _product(size, device)
     tflop_per_s = narrower * 2 * size**3 / _best_s(product, device) / 1e12
     # A CPU's caches may hold the whole input, and a submission may use more threads than torch does.
@@ -101,9 +101,10 @@ def _product(size: int, device: torch.device) -> tuple[Callable[[], object], int
 
 
 def _best_s(work: Callable[[], object], device: torch.device) -> float:
-    repeats = 8 if device.type == "cuda" else 1  # enough to hide the cost of launching and waiting
+    # A GPU needs several launches to hide their cost. A CPU needs many short tries, for one that nothing interrupts.
+    repeats, tries = (8, 5) if device.type == "cuda" else (1, 20)
     times = []
-    for _ in range(5):
+    for _ in range(tries):
         synchronize(device)
         began = time.perf_counter()
         for _ in range(repeats):
