@@ -18,15 +18,21 @@ from mxmoe.cpu.threads import parallel_for
 from mxmoe.cpu.vector import I32, Value, emitted, loop
 
 Calls = Sequence[Callable[[], object]]
+FLUSH_BYTES = 1 << 28
 READ_BYTES = 256  # from each half of a thread's share at a time
 
 
 def best_times_s(contenders: dict[str, Calls], seconds: float, least_rounds: int = 3) -> dict[str, float]:
-    """Contenders take turns at making all their calls. For each, the time per call in its best turn."""
+    """Contenders take turns at making all their calls. For each, the time per call in its best turn.
+
+    Other memory is read before each turn, or the L3 cache would hand one contender's weights on to the next.
+    """
+    flush = plain_read(torch.ones(FLUSH_BYTES, dtype=torch.uint8))
     best = dict.fromkeys(contenders, float("inf"))
     rounds, deadline = 0, time.perf_counter() + seconds
     while rounds < least_rounds or time.perf_counter() < deadline:
         for name, calls in contenders.items():
+            flush()
             start = time.perf_counter()
             for call in calls:
                 call()
@@ -65,8 +71,7 @@ def plain_read(tensor: Tensor) -> Callable[[], None]:
     """Load every byte on all threads, in the fastest pattern that we found: two sequential reads a thread."""
     steps = tensor.nbytes // (2 * READ_BYTES)
     sinks = torch.empty(steps + 64, dtype=torch.uint8)  # each thread stores to one line, so that the loads are kept
-    arguments = struct.pack("2q", tensor.data_ptr(), sinks.data_ptr())
-    return lambda: parallel_for(len(sinks) - 64, 1, _READ_SHARE.address, arguments)
+    return lambda: parallel_for(steps, 1, _READ_SHARE.address, struct.pack("2q", tensor.data_ptr(), sinks.data_ptr()))
 
 
 def describe_machine() -> str:

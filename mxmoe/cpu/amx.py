@@ -87,4 +87,4 @@ def _decode_tile(strip: Strip, block: Value, half: int, target: Value) -> None:
     for row in range(TILE_ROWS):
         values = table.call("llvm.x86.avx512.permvar.hi.512", table.ir.type, (words[row // 4] >> row % 4 * 4).view(I16))
         values = values.like(0).where((values & size_bits).equals(0), values + exponents)
-        (target + row * ROW_BYTES).store(values | nans if row == 0 else values)  # one NaN spoils the whole sum
+        target.store(values | nans if row == 0 else values, row * ROW_BYTES)  # one NaN spoils the whole sum

@@ -25,7 +25,8 @@ CACHE_LINE = 64
 GROUP_ROWS = 64  # a group's records (560 KB at H = 7168) stay in L2, and its sums in L1
 SUM_BYTES = 4 * BLOCK  # one row's fp32 results for one strip
 TOTALS_BYTES = 1 << 18  # a thread's running totals of the output stay in L2
-AMX_FROM_ROWS = 4  # an expert, on average
+# The mean rows an expert from which AMX beats VNNI on Sapphire Rapids, by whether activations are MXFP4.
+AMX_FROM_ROWS = {True: 6, False: 2}
 GROUP_BYTES = 24  # three int64: expert, first row, rows
 GATE_UP_SHARE, DOWN_SHARE = 0, 16  # where a thread's cache line of `shares` holds its next task and its end
 
@@ -111,7 +112,7 @@ load_job = cast(Callable[[int], Job], intrinsic(_declare_load))
 def plan(tokens: int, slots: int, experts: int, hidden: int, width: int, mxfp4: bool, threads: int) -> tuple[int, ...]:
     """The fields of `Job` from `tokens` on."""
     rows, hidden_blocks, width_blocks = tokens * slots, hidden // BLOCK, width // BLOCK
-    tiles = ISA.name == "amx" and rows >= AMX_FROM_ROWS * experts
+    tiles = ISA.name == "amx" and rows >= AMX_FROM_ROWS[mxfp4] * experts
     record = (Record.BF16 if tiles else Record.INT8 if mxfp4 else Record.INT16).value
     strips_at_once = max(1, min(hidden_blocks, TOTALS_BYTES // (tokens * SUM_BYTES)))
     gathered_bytes = min(rows, GROUP_ROWS) * hidden_blocks * record

@@ -59,7 +59,7 @@ def _scale_values(scales: Value) -> Value:
 
 def _accumulate(sums: Value, weights: list[list[Value]], scales: list[Value], record: Value, kind: Record) -> None:
     """Add one record's products to `sums`. Loads come before stores, so that both registers of outputs share them."""
-    *words, correction, record_scale = ((record + at).load(I32).repeat(ISA.lanes) for at in range(0, kind.value, 4))
+    *words, correction, record_scale = (record.load(I32, offset=at).repeat(ISA.lanes) for at in range(0, kind.value, 4))
     activations = [word.view(I8) for word in words]
     results = []
     for index, (weight, scale) in enumerate(zip(weights, scales, strict=True)):
@@ -68,7 +68,7 @@ def _accumulate(sums: Value, weights: list[list[Value]], scales: list[Value], re
         else:
             high = ISA.dot(correction.like(0), weight, activations[8:], 4)
             total = ISA.dot(correction, weight, activations[:8], 4) + (high << 8)
-        before = (sums + 4 * ISA.lanes * index).load(F32, ISA.lanes)
+        before = sums.load(F32, ISA.lanes, 4 * ISA.lanes * index)
         results.append(total.to(F32).multiply_add(scale * record_scale.view(F32), before))
     for index, result in enumerate(results):
-        (sums + 4 * ISA.lanes * index).store(result)
+        sums.store(result, 4 * ISA.lanes * index)

@@ -44,7 +44,7 @@ class Strip:
         """For a register of outputs from `output` on: 4 vectors, with 8 consecutive codes in each lane."""
         lanes = ISA.lanes
         address = self._codes + ((output >> 4) * _padded(self.blocks) + block) * PANEL_BYTES + (output & 15) * 16
-        words = [(address + 4 * lanes * index).load(I32, lanes) for index in range(4)]
+        words = [address.load(I32, lanes, 4 * lanes * index) for index in range(4)]
         low = [base + lane for base in range(0, lanes, 4) for lane in (0, lanes, 1, lanes + 1)]
         high = [lane + 2 for lane in low]
         for _ in range(2):  # two rounds of interleaving transpose each 4 x 4
@@ -65,7 +65,7 @@ class Strip:
         offsets = block * 2 * PANEL_BYTES, block * BLOCK
         codes, scales = (start + offset for start, offset in zip(self._near, offsets, strict=True))
         for line in range(0, 2 * PANEL_BYTES, CACHE_LINE):
-            (codes + line).prefetch()
+            codes.prefetch(line)
         scales.prefetch()
         with when((block & 7) < 1):  # 8 blocks of codes fill a page
             for start, offset in zip(self._far, offsets, strict=True):

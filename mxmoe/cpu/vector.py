@@ -137,18 +137,20 @@ class Value:
         memory.align = 64
         return self.wrap(self.builder.ptrtoint(memory, I64))
 
-    def pointer(self, target: ir.Type) -> ir.Value:
-        return self.builder.inttoptr(self.ir, target.as_pointer())
+    def pointer(self, target: ir.Type, offset: int = 0) -> ir.Value:
+        """In a hot loop, pass a constant `offset` here: added to the address, LLVM may spend a register on each sum."""
+        start = self.builder.inttoptr(self.ir, I8.as_pointer())
+        return self.builder.bitcast(self.builder.gep(start, [I64(offset)]), target.as_pointer())
 
-    def load(self, element: ir.Type, lanes: int = 1) -> Value:
-        return self.wrap(self.builder.load(self.pointer(vector(element, lanes)), align=1))
+    def load(self, element: ir.Type, lanes: int = 1, offset: int = 0) -> Value:
+        return self.wrap(self.builder.load(self.pointer(vector(element, lanes), offset), align=1))
 
-    def store(self, value: Value) -> None:
-        self.builder.store(value.ir, self.pointer(value.ir.type), align=1)
+    def store(self, value: Value, offset: int = 0) -> None:
+        self.builder.store(value.ir, self.pointer(value.ir.type, offset), align=1)
 
-    def prefetch(self) -> None:
+    def prefetch(self, offset: int = 0) -> None:
         read, keep, data = (self.constant(I32, [flag]) for flag in (0, 3, 1))
-        self.wrap(self.pointer(I8)).call("llvm.prefetch.p0", ir.VoidType(), read, keep, data)
+        self.wrap(self.pointer(I8, offset)).call("llvm.prefetch.p0", ir.VoidType(), read, keep, data)
 
 
 def _bits(element: ir.Type) -> int:
