@@ -153,6 +153,7 @@ class Aiter:
             from aiter import ActivationType, QuantType
             from aiter.fused_moe import fused_moe, fused_moe_1stage, get_2stage_cfgs, get_padded_M, moe_sorting
             from aiter.jit.utils.chip_info import get_cu_num
+            from aiter.utility.fp4_utils import dynamic_mxfp4_quant
         except ImportError as error:
             raise ImportError(
                 f"the aiter path needs AMD's aiter, built from github.com/ROCm/aiter ({error}). The package of that "
@@ -161,6 +162,7 @@ class Aiter:
         self.kind = {"activation": ActivationType.Silu, "quant_type": QuantType.per_1x32}
         self.fused_moe, self.fused_moe_1stage, self.moe_sorting = fused_moe, fused_moe_1stage, moe_sorting
         self.get_2stage_cfgs, self.get_padded_M = get_2stage_cfgs, get_padded_M
+        self.quantize = dynamic_mxfp4_quant
         self.compute_units: int = get_cu_num()
 
     def fixed_tile(self, shape: Shape, hidden_pad: int, expert_pad: int) -> int | None:
@@ -186,6 +188,13 @@ class Aiter:
         names = [getattr(stage, "keywords", {}).get("kernelName") for stage in (plan.stage1, plan.stage2)]
         return None if names == ["", ""] else int(plan.block_m)
 
+    def quantizes_as_contest(self, device: torch.device) -> bool:
+        """Its one-launch quantiser does at the contest's commit, and no longer in later ones."""
+        ties = torch.arange(256, device=device) % 32 / 4
+        x = torch.stack([ties.clamp(max=6.5), ties.clamp(max=7)]).bfloat16()  # either side of the scale's step
+        pairs = zip(self.quantize(x), quantize(x, CONTEST), strict=True)
+        return all(torch.equal(theirs.view(torch.uint8)[: len(x)], ours) for theirs, ours in pairs)
+
     def two_stage(self, block_m: int | None, hidden_pad: int, expert_pad: int, data: input_t) -> output_t:
         x, _, _, _, _, gate_up, down, gate_up_scale, down_scale, weights, ids, _ = data
         out = self.fused_moe(
@@ -203,7 +212,7 @@ class Aiter:
         )
         return out[:, :-hidden_pad].contiguous() if hidden_pad else out
 
-    def one_stage(self, settings: Settings, data: input_t) -> output_t:
+    def one_stage(self, settings: Settings, quantizer: Callable[[Tensor], Any], data: input_t) -> output_t:
         """One fused assembly kernel. How it rounds between its two products is unverified."""
         x, weights, ids = data[0], data[9], data[10]
         gate_up, down = map(shuffle_codes, data[1:3]) if settings.raw_weights else data[5:7]
@@ -212,7 +221,7 @@ class Aiter:
         sorted_slots = self.moe_sorting(
             ids, weights, len(down), x.shape[1], x.dtype, block_size=block, dispatch_policy=settings.dispatch_policy
         )
-        codes, scales = quantize(x, CONTEST)  # given bf16, aiter would quantise by another rule than the reference's
+        codes, scales = quantizer(x)  # given bf16, this path would round by another rule than the reference's
         return self.fused_moe_1stage(
             codes.view(gate_up.dtype),
             gate_up,
@@ -249,7 +258,9 @@ def run_mxmoe(data: input_t) -> output_t:
 
 
 @cache
-def plan_call(sizes: tuple[int, ...], padded_hidden: int, padded_expert: int) -> Callable[[input_t], output_t]:
+def plan_call(
+    sizes: tuple[int, ...], padded_hidden: int, padded_expert: int, device: torch.device
+) -> Callable[[input_t], output_t]:
     """What to run for a shape. It depends on sizes and settings alone, never on a tensor."""
     shape = Shape(*sizes)
     settings = Settings(**(TABLE.get(shape, {}) | ASKED))
@@ -259,7 +270,10 @@ def plan_call(sizes: tuple[int, ...], padded_hidden: int, padded_expert: int) ->
     if settings.backend == "mxmoe":
         path, run = "mxmoe", run_mxmoe
     elif settings.one_stage and fits_one_stage:
-        path, run = "aiter, 1 stage", partial(Aiter().one_stage, settings)
+        aiter = Aiter()
+        is_same = aiter.quantizes_as_contest(device)
+        path = f"aiter, 1 stage, input quantised by {'aiter' if is_same else 'torch'}"
+        run = partial(aiter.one_stage, settings, aiter.quantize if is_same else partial(quantize, rounding=CONTEST))
     else:
         aiter = Aiter()
         tile = aiter.fixed_tile(shape, hidden_pad, expert_pad)
@@ -281,7 +295,7 @@ def custom_kernel(data: input_t) -> output_t:
         config["n_experts_per_token"],
         config["n_shared_experts"],
     )
-    return plan_call(sizes, config["d_hidden_pad"], config["d_expert_pad"])(data)
+    return plan_call(sizes, config["d_hidden_pad"], config["d_expert_pad"], data[0].device)(data)
 
 
 ASKED = parse_flags(os.environ)

@@ -21,32 +21,47 @@ from task import generate_input
 
 ENTRY = Path(__file__).parents[2] / "submission.py"
 KERNEL = "def custom_kernel(data):\n    return data\n"
-ALONE = """
+TARGETS = {"MI355X": ("hip", "gfx950", 64), "H100": ("cuda", 90, 32)}
+IMPORT = """
 import sys
 sys.modules["mxmoe"] = sys.modules["aiter"] = None
-import submission, torch
-if len(sys.argv) > 1:
-    data = [item[0].view(item[1]) if type(item) is tuple else item for item in torch.load("input.pt")]
-    torch.save(submission.custom_kernel(tuple(data)), "output.pt")
+import submission as s, torch
+"""
+RUN = """
+data = [item[0].view(item[1]) if type(item) is tuple else item for item in torch.load("input.pt")]
+torch.save(s.custom_kernel(tuple(data)), "output.pt")
+"""
+COMPILE = """
+from triton.backends.compiler import GPUTarget
+s.multiprocessors, s.architecture = lambda device: 132, lambda device: "gfx950"
+x, ids = torch.empty(16, 256, dtype=torch.bfloat16), torch.empty(16, 2, dtype=torch.int32)
+shapes = (4, 512, 128), (2048, 8), (4, 256, 128), (1024, 8)
+experts = s.Experts.from_shuffled(*(torch.empty(shape, dtype=torch.uint8) for shape in shapes))
+launches = s.{backend}_launches(x, experts, ids.float(), ids, x, s.CONTEST, True)
+assert launches and all(launch.kernel.compile(launch.arguments, GPUTarget(*{target})).kernel for launch in launches)
 """
 
 
-def run_alone(folder, made, *arguments):
+def run_alone(folder, made, code):
     """Beside a task.py as bare as the contest's, with mxmoe and aiter out of reach."""
     (folder / "submission.py").write_text(made.text, encoding="utf-8")
     (folder / "task.py").write_text("input_t = output_t = object")
-    subprocess.run([sys.executable, "-c", ALONE, *arguments], cwd=folder, check=True)
+    subprocess.run([sys.executable, "-c", IMPORT + code], cwd=folder, check=True)
 
 
 @pytest.mark.parametrize(("gpu", "backend"), [("MI355X", "portable"), ("H100", "hopper")])
-def test_our_entry_bundles_with_one_backend_and_within_the_rules(tmp_path, gpu, backend):
+def test_our_entry_bundles_with_one_backend_and_within_the_rules(gpu, backend):
     made = make_bundle(ENTRY, {}, None, gpu)
     assert made.text.startswith(f"#!POPCORN leaderboard amd-moe-mxfp4\n#!POPCORN gpu {gpu}\n")
     assert len(made.text.encode()) < 100_000 and not rules.size_warning(made.text)
     assert {module.path.parent.name for module in made.modules} & {"hopper", "portable", "cpu"} == {backend}
     assert not {"exec", "eval"} & {node.id for node in ast.walk(ast.parse(made.text)) if isinstance(node, ast.Name)}
+
+
+@pytest.mark.parametrize(("gpu", "backend"), [("MI355X", "portable"), ("H100", "hopper")])
+def test_bundled_kernels_compile_for_their_target(tmp_path, gpu, backend):
     pytest.importorskip("triton")
-    run_alone(tmp_path, made)
+    run_alone(tmp_path, make_bundle(ENTRY, {}, None, gpu), COMPILE.format(backend=backend, target=TARGETS[gpu]))
 
 
 @pytest.mark.parametrize("gpu", ["MI355X", "H100"])
@@ -60,7 +75,7 @@ def test_our_bundled_entry_is_right_with_nothing_installed(tmp_path, device):
     gpu = "CPU" if device == "cpu" else torch.cuda.get_device_name().replace(" ", "-")
     data = generate_input(512, 256, 8, 2, 1, 20, seed=3, device=device)
     torch.save([(t.view(torch.uint8), t.dtype) if torch.is_tensor(t) else t for t in data], tmp_path / "input.pt")
-    run_alone(tmp_path, make_bundle(ENTRY, {"SUBMISSION_MOE_BACKEND": "mxmoe"}, None, gpu), "run")
+    run_alone(tmp_path, make_bundle(ENTRY, {"SUBMISSION_MOE_BACKEND": "mxmoe"}, None, gpu), RUN)
     ok, message = check_implementation(data, torch.load(tmp_path / "output.pt"))
     assert ok, message
 

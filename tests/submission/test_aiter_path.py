@@ -28,6 +28,7 @@ def called(aiter):
 @pytest.fixture(params=["pinned", "head"])
 def commit(request, monkeypatch):
     monkeypatch.setenv("STANDIN_COMMIT", request.param)
+    return request.param
 
 
 @pytest.mark.parametrize(
@@ -89,12 +90,13 @@ def test_raw_flags_start_from_the_raw_tensors(load, aiter, flag, unused):
     assert check_implementation(layer(), output)[0]
 
 
-def test_one_stage_is_for_33_experts_and_debug_says_what_ran(load, aiter, capsys):
+def test_one_stage_is_for_33_experts_and_debug_says_what_ran(load, aiter, commit, capsys):
     submission = load(BACKEND="aiter", ENABLE_1STAGE_OVERRIDE=1, _1STAGE_DEBUG=1)
     for data in (layer(routed=8), layer(), layer()):
         submission.custom_kernel(data)
     paths = [line.rpartition("): ")[2] for line in capsys.readouterr().err.splitlines()]
-    assert paths == ["aiter, 2 stages, block 32", "aiter, 1 stage"]
+    quantiser = {"pinned": "aiter", "head": "torch"}[commit]
+    assert paths == ["aiter, 2 stages, block 32", f"aiter, 1 stage, input quantised by {quantiser}"]
 
 
 def test_a_one_stage_failure_is_not_hidden(load, aiter, monkeypatch):

@@ -96,7 +96,7 @@ def fused_moe_1stage(a):
     assert a.isG1U1 is True and a.kernelName == "" and not getattr(a, "xbf16", False)
     if a.hidden_states.dtype == a.q_dtype_a:
         assert a.q_dtype_a == FP4 and a.a1_scale.dtype == torch.float8_e8m0fnu and a.a1_scale.ndim == 2
-        x = dequantize(a.hidden_states, a.a1_scale)
+        x = dequantize(a.hidden_states, a.a1_scale[: len(a.hidden_states)])
     else:
         x = dequantize(*quantize(a.hidden_states, "contest-weights"))  # the rule of aiter's HIP quantiser
     slots = a.sorted_ids, a.sorted_weights, a.sorted_expert_ids, a.num_valid_ids, a.moe_buf
