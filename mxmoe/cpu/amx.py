@@ -54,10 +54,10 @@ def multiply_by_tiles(strip: Strip, records: Value, rows: Value, sums: Value) ->
             with when(block < strip.blocks):
                 strip.prefetch((index * strip.blocks + block) >> (passes - 1))  # one or two passes share the fetch
                 for half in range(2):
-                    _decode_tile(strip, block, half, ring + ((block & RING - 1) * 2 + half) * TILE_BYTES)
+                    _decode_tile(strip, block, half, _slot(ring, block, half))
             with when(block > LAG - 1):
                 for half in range(2):
-                    _load_tile(6 + half, ring + ((block - LAG & RING - 1) * 2 + half) * TILE_BYTES)
+                    _load_tile(6 + half, _slot(ring, block - LAG, half))
                 for part in range(2):
                     row = first + part * TILE_ROWS
                     with when(row < rows):
@@ -71,6 +71,10 @@ def multiply_by_tiles(strip: Strip, records: Value, rows: Value, sums: Value) ->
                 target.assemble(f"tilestored %tmm{tile}, ($0,$1,1)", target.like(SUM_BYTES))
 
 
+def _slot(ring: Value, block: Value, half: int) -> Value:
+    return ring + ((block & (RING - 1)) * 2 + half) * TILE_BYTES
+
+
 def _load_tile(tile: int, address: Value) -> None:
     address.assemble(f"tileloadd ($0,$1,1), %tmm{tile}", address.like(ROW_BYTES))
 
@@ -79,7 +83,7 @@ def _decode_tile(strip: Strip, block: Value, half: int, target: Value) -> None:
     """Scale byte 0 gives zeros, as in the integer loop, and a byte above `LARGEST_SCALE` gives NaN."""
     output = block.like(16 * half)
     scales = strip.scales(block, output)
-    exponents = (((scales | scales << 16).view(I16)) - 127) << 7
+    exponents = ((scales | scales << 16).view(I16) - 127) << 7
     size_bits = exponents.like(0x7FFF).where(exponents > -127 << 7, 0)
     nans = scales.like(0x7FC0).where(scales > LARGEST_SCALE, 0).view(I16)
     table = block.constant(I16, _BF16_TABLE * 2)  # twice, because the lookup reads 5 bits

@@ -88,7 +88,8 @@ def _to_mxfp4(job: Any, values: Value, largest: Value) -> tuple[Value, Value]:
 def _to_16_bits(values: Value, largest: Value) -> tuple[Value, Value]:
     """Integers up to 127 * 256 in size, and their unit, which is a power of two."""
     exponent = _scale_byte(largest, 1 << 17, 14).at_least(1)
-    return _nearest_integer(values * _inverse_scale(exponent)), (exponent << 23).view(F32)
+    unit = (exponent << 23).view(F32).where(largest > 0, 0)  # a zero block's would be subnormal, which is slow on Intel
+    return _nearest_integer(values * _inverse_scale(exponent)), unit
 
 
 def _scale_byte(largest: Value, carry: Value | int, integer_bits: int) -> Value:
@@ -110,7 +111,7 @@ def _bf16_bits(values: Value) -> Value:
 
 
 def _exp(x: Value) -> Value:
-    """Within 2 units in the last place, from exp(-87) up to infinity."""
+    """Within a relative 2^-22, from exp(-87) up to infinity."""
     x = x.at_least(-87).at_most(89)
     power = _nearest_integer(x * (1 / log(2)))
     leading = 355 / 512  # of log 2: its product with `power` is exact
