@@ -47,21 +47,22 @@ def run_contest(submission: Path, mode: str, flags: Mapping[str, str], options: 
         passed=not any(result.failure for result in results),
         unranked=_why_unranked(plan, results) or "its code was edited while it was being loaded" * edited,
         seed=options.run_seed,
+        source=sources.keep(options.board),
         flags=sources.flags(flags),
         tests=[result.record() for result in results if result.case.role != "benchmark"],
         benchmarks=[result.record() for result in results if result.case.role == "benchmark"],
         **plan.row_fields(),
     )
+    stored = write_row(options.board, row)  # before the table, whose reader may have closed the pipe
+    if options.json:
+        write_atomically(options.json, dumps(row).encode())
     click.echo(table.report(results, row, plan.judge))
     replays = {result.case.name: replay_case(result, submission, mode, flags, options) for result in results}
     click.echo(table.failures(results, replays), nl=False)
     if not row.passed and len(results) > 1:
         click.echo(f"Replay the whole run: {options.replay(submission, mode, flags)}")
     click.echo(table.verdicts(results))
-    row.source = sources.keep(options.board)
-    click.echo(f"Row: {write_row(options.board, row)} (seed {options.run_seed})")
-    if options.json:
-        write_atomically(options.json, dumps(row).encode())
+    click.echo(f"Row: {stored} (seed {options.run_seed})")
     click.echo(standing(options.board, row))
     return 0 if row.passed else 1
 
