@@ -162,7 +162,7 @@ class Aiter:
         self.kind = {"activation": ActivationType.Silu, "quant_type": QuantType.per_1x32}
         self.fused_moe, self.fused_moe_1stage, self.moe_sorting = fused_moe, fused_moe_1stage, moe_sorting
         self.get_2stage_cfgs, self.get_padded_M = get_2stage_cfgs, get_padded_M
-        self.quantize = dynamic_mxfp4_quant
+        self.dynamic_mxfp4_quant = dynamic_mxfp4_quant
         self.compute_units: int = get_cu_num()
 
     def fixed_tile(self, shape: Shape, hidden_pad: int, expert_pad: int) -> int | None:
@@ -192,7 +192,7 @@ class Aiter:
         """Its one-launch quantiser does at the contest's commit, and no longer in later ones."""
         ties = torch.arange(256, device=device) % 32 / 4
         x = torch.stack([ties.clamp(max=6.5), ties.clamp(max=7)]).bfloat16()  # either side of the scale's step
-        pairs = zip(self.quantize(x), quantize(x, CONTEST), strict=True)
+        pairs = zip(self.dynamic_mxfp4_quant(x), quantize(x, CONTEST), strict=True)
         return all(torch.equal(theirs.view(torch.uint8)[: len(x)], ours) for theirs, ours in pairs)
 
     def two_stage(self, block_m: int | None, hidden_pad: int, expert_pad: int, data: input_t) -> output_t:
@@ -273,7 +273,8 @@ def plan_call(
         aiter = Aiter()
         is_same = aiter.quantizes_as_contest(device)
         path = f"aiter, 1 stage, input quantised by {'aiter' if is_same else 'torch'}"
-        run = partial(aiter.one_stage, settings, aiter.quantize if is_same else partial(quantize, rounding=CONTEST))
+        quantizer = aiter.dynamic_mxfp4_quant if is_same else partial(quantize, rounding=CONTEST)
+        run = partial(aiter.one_stage, settings, quantizer)
     else:
         aiter = Aiter()
         tile = aiter.fixed_tile(shape, hidden_pad, expert_pad)

@@ -22,7 +22,7 @@ from leaderboard.sources import FLAG_NAME, environment_without_flags
 from leaderboard.table import TABLE_FLAG, default_table, read_table
 
 BACKENDS = ("hopper", "portable", "cpu")
-CODE_BUDGET_BYTES = 96_000  # of 100 KB; headings, flags and a table take the rest
+CODE_BUDGET_BYTES = 97_000  # of 100 KB; headings, flags and a table take the rest
 _DIRECTIVE = re.compile(r"^(?:#|//)!POPCORN\b[ \t]*(\S*)[ \t]*(.*)\n?", re.MULTILINE)
 _REFUSED = 3
 _IMPORT_ENTRY = f"""

@@ -1,12 +1,14 @@
 """Make the library's code smaller without changing what it does, giving up first what a reader misses least.
 
-Names, line structure and each module's opening description always stay, and the user's own code is never touched.
+Names and line structure always stay, and the user's own code is never touched.
 """
 
 import ast
 import io
 import re
 import tokenize
+from collections.abc import Callable
+from functools import partial
 
 from leaderboard.bundling.join import Edit, Section, apply_edits
 from leaderboard.bundling.scopes import Names
@@ -15,11 +17,12 @@ from leaderboard.imports import LIBRARY
 
 def condense(sections: list[Section], budget_bytes: int) -> tuple[list[Section], list[str]]:
     """Take as few steps as fit the budget, or all of them. Also returns what was given up."""
-    steps = {
+    steps: dict[str, Callable[[str], str]] = {
         "spaces for indentation": _indent_with_tabs,
         "type hints": _drop_hints,
-        "function docstrings": _drop_docstrings,
+        "function docstrings": partial(_drop_docstrings, of=(ast.FunctionDef,)),
         "comments": _drop_comments,
+        "other docstrings": partial(_drop_docstrings, of=(ast.ClassDef, ast.Module)),
     }
     given_up = []
     for loss, step in steps.items():
@@ -55,9 +58,9 @@ def _drop_hints(code: str) -> str:
     return apply_edits(names.text, edits)
 
 
-def _drop_docstrings(code: str) -> str:
-    functions = (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.FunctionDef))
-    docstrings = [function.body[0] for function in functions if ast.get_docstring(function) and function.body[1:]]
+def _drop_docstrings(code: str, of: tuple[type[ast.FunctionDef | ast.ClassDef | ast.Module], ...]) -> str:
+    owners = (node for node in ast.walk(ast.parse(code)) if isinstance(node, of))
+    docstrings = [owner.body[0] for owner in owners if ast.get_docstring(owner) and owner.body[1:]]
     dropped = {line for node in docstrings for line in range(node.lineno - 1, node.end_lineno or 0)}
     return "\n".join(line for index, line in enumerate(code.split("\n")) if index not in dropped)
 

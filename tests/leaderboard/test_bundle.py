@@ -106,10 +106,10 @@ def test_only_the_library_code_in_use_is_taken(project):
     assert "spare" not in text.lower() and "goes with" not in text
 
 
-@pytest.mark.parametrize("steps", range(5))
+@pytest.mark.parametrize("steps", range(6))
 def test_condensing_stops_as_soon_as_the_code_fits(project, steps):
     library = '''
-        """Stays."""
+        """The module."""
         def keep(function): return function
         @keep
         def kernel(x: "tl.constexpr", y: int = 2) -> str:
@@ -128,11 +128,11 @@ def test_condensing_stops_as_soon_as_the_code_fits(project, steps):
         sections, given_up = condense(whole, sum(len(code) for _, code in sections) - 1)
     text, names = "\n".join(code for _, code in sections), {}
     exec(text, names)
-    assert len(given_up) == steps and sections[-1] == whole[-1] and "Stays" in text
+    assert len(given_up) == steps and sections[-1] == whole[-1]
     assert names["custom_kernel"](0) == ("\n        # not a comment" * 2, None)
     assert names["kernel"].__annotations__["x"] == "tl.constexpr"
-    lost = [piece not in text for piece in ('    return "', "float", "A docstring", "another")]
-    assert lost == [step < steps for step in range(4)]
+    lost = [piece not in text for piece in ('    return "', "float", "A docstring", "another", "The module")]
+    assert lost == [step < steps for step in range(5)]
 
 
 def test_flags_are_built_in_before_any_module_reads_them(project, tmp_path):
