@@ -11,20 +11,30 @@ from gpu.layers import BIASED, DETERMINISTIC, DEVICE, INTERPRETED, NEEDS_TRITON,
 import mxmoe.layer
 
 collect_ignore_glob = [] if find_spec("triton") else ["*"]
-BACKENDS = ["portable"] if INTERPRETED else ["hopper", "portable"]
+
+# The portable backend also runs with the tiles and activation format of a GPU that is not there.
+BACKENDS = ["portable-as-gfx950", *(["portable-as-sm_80"] if INTERPRETED else ["portable", "hopper"])]
 
 
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=NEEDS_TRITON) for name in BACKENDS])
 def backend(request):
     """Makes this backend the default."""
+    name, _, architecture = request.param.partition("-as-")
     with pytest.MonkeyPatch.context() as patch:
         if INTERPRETED:
-            patch.setattr(mxmoe.layer, "usable_backends", lambda device: BACKENDS)
-        elif request.param not in mxmoe.layer.usable_backends(torch.device(DEVICE)):
-            pytest.skip(f"{request.param} does not serve this GPU")
-        patch.setenv("MXMOE_BACKEND", request.param)
+            from gpu.interpreter import add_bf16
+
+            add_bf16(patch)
+            patch.setattr(mxmoe.layer, "usable_backends", lambda device: (name,))
+        elif name not in mxmoe.layer.usable_backends(torch.device(DEVICE)):
+            pytest.skip(f"{name} does not serve this GPU")
+        elif architecture and torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("another GPU's tiles need Hopper's shared memory")
+        if architecture:
+            patch.setattr("mxmoe.portable.backend.architecture", lambda device: architecture)
+        patch.setenv("MXMOE_BACKEND", name)
         _compile_a_share()
-        yield request.param
+        yield
 
 
 def _compile_a_share():

@@ -1,0 +1,1 @@
+"""The backend in plain Triton, for every GPU that Triton serves."""

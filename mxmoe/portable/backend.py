@@ -1,0 +1,110 @@
+"""The portable backend's host side: three launches for each piece of a batch, or four with the fixed-order combine."""
+
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxmoe.experts import PLAIN_SWIGLU, Experts
+from mxmoe.formats import BLOCK, Rounding
+from mxmoe.gpu.combine import combine_launch
+from mxmoe.gpu.launch import Kernel, Launch
+from mxmoe.gpu.pieces import carve, run_in_pieces
+from mxmoe.portable.prepare import PIECE_BLOCKS, most_tiles, mxmoe_prepare
+from mxmoe.portable.products import mxmoe_down, mxmoe_gate_up
+from mxmoe.portable.tiling import Tile, Tiling, choose_tiling
+from mxmoe.shuffle import round_up
+
+
+class _Features(NamedTuple):
+    """Constants of the kernels, which name them in capitals."""
+
+    carry: int  # 0 leaves the activations in bf16
+    ties_away: bool
+    atomic: bool
+    gate_up_bias: bool
+    down_bias: bool
+    plain_swiglu: bool
+
+
+@cache
+def architecture(device: torch.device) -> str:
+    properties = torch.cuda.get_device_properties(device)
+    return properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+
+
+@cache
+def _kernels(tiling: Tiling, features: _Features, *variant: object) -> tuple[Kernel, Kernel, Kernel]:
+    def kernel(function: Any, tile: Tile) -> Kernel:
+        known = {name.upper(): value for part in (tiling, features, tile) for name, value in part._asdict().items()}
+        constants = {name: known[name] for name in function.arg_names if name.isupper()}
+        options = {"matrix_instr_nonkdim": 16}  # on AMD, the instruction that the shuffled layout was made for
+        return Kernel(function, constants, num_warps=tile.num_warps, num_stages=tile.num_stages, **options)
+
+    return kernel(mxmoe_prepare, Tile(0, 4, 1)), kernel(mxmoe_gate_up, tiling.gate_up), kernel(mxmoe_down, tiling.down)
+
+
+@lru_cache(maxsize=4096)
+def _plan(
+    shape: tuple[int, int, int, int, int], features: _Features, name: str, *variant: object
+) -> tuple[list[Launch], int, int]:
+    """The launches without their tensors, the place of the slots' rows, and the bytes of scratch."""
+    tokens, top_k, experts, hidden, width = shape
+    slots = tokens * top_k
+    tiling = choose_tiling(name, slots, experts, features.carry != 0)
+    tiles = most_tiles(experts, slots, tiling.tokens)
+    x_blocks, h_blocks = tokens * round_up(hidden) // BLOCK, slots * round_up(width) // BLOCK
+    block_bytes = (BLOCK // 2, 1) if tiling.packed else (BLOCK * 2, 0)
+    (x_at, x_scales_at, h_at, h_scales_at, slot_of_row_at, tiles_at, offsets_at, rows_at), scratch_bytes = carve(
+        *(blocks * size for blocks in (x_blocks, h_blocks) for size in block_bytes),
+        slots * 4,
+        tiles * 16,
+        (experts + 1) * 4,
+        0 if features.atomic else slots * hidden * 2,
+    )
+    prepare, gate_up, down = _kernels(tiling, features, *variant)
+    first = x_at, x_scales_at, slot_of_row_at, tiles_at, offsets_at, tiles, slots, experts, hidden // BLOCK
+    common = slot_of_row_at, tiles_at, h_at, h_scales_at, top_k, hidden // BLOCK, width // BLOCK
+    launches = [
+        Launch(prepare, experts + tokens * -(-hidden // (BLOCK * PIECE_BLOCKS.value)), first),
+        Launch(gate_up, tiles * 2 * round_up(width) // tiling.gate_up.outputs, (x_at, x_scales_at, *common)),
+        Launch(down, tiles * -(-hidden // tiling.down.outputs), (rows_at, *common)),
+    ]
+    return launches, rows_at, scratch_bytes
+
+
+def portable_launches(
+    x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, out: Tensor, rounding: Rounding | None, atomic: bool
+) -> list[Launch]:
+    first_bias, second_bias, swiglu = experts.gate_up_bias, experts.down_bias, experts.swiglu
+    rule = (rounding.carry, rounding.ties_away) if rounding else (0, False)
+    features = _Features(*rule, atomic, first_bias is not None, second_bias is not None, swiglu == PLAIN_SWIGLU)
+    shape = *ids.shape, experts.count, experts.hidden, experts.width
+    plan = _plan(shape, features, architecture(x.device), x.dtype, ids.dtype, x.device)
+    (prepare, gate_up, down), rows_at, scratch_bytes = plan
+    scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=x.device)
+    # Any fp32 tensor stands in for a bias that is not read.
+    first = *experts.gate_up, weights if first_bias is None else first_bias, scratch
+    second = *experts.down, weights if second_bias is None else second_bias, weights, out, scratch
+    launches = [
+        Launch(prepare.kernel, prepare.programs, (x, ids, out, scratch, *prepare.arguments)),
+        Launch(gate_up.kernel, gate_up.programs, (*first, *gate_up.arguments, *map(float, swiglu))),
+        Launch(down.kernel, down.programs, (*second, *down.arguments)),
+    ]
+    if not atomic:
+        launches.append(combine_launch(ids, out, scratch, rows_at, experts.count))
+    return launches
+
+
+def portable_forward(
+    x: Tensor,
+    experts: Experts,
+    weights: Tensor,
+    ids: Tensor,
+    out: Tensor,
+    rounding: Rounding | None,
+    deterministic: bool,
+) -> None:
+    slow_atomics = architecture(x.device).startswith("sm_8")  # in bf16, each is a compare-and-swap loop
+    run_in_pieces(portable_launches, x, experts, weights, ids, out, rounding, deterministic or slow_atomics)
