@@ -1,0 +1,1 @@
+"""The H100 backend. docs/hopper.md explains how it works."""

@@ -1,0 +1,150 @@
+"""The two multiplying warpgroups: take tasks from the loader, multiply, and finish each product.
+
+The code that runs is kept short, and both products share it: with a cold L2, 4 KB of it takes a microsecond to fetch.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from mxmoe.hopper.activation import as_float, finish_staged, meet_other_parts, stage_sums
+from mxmoe.hopper.product import added, multiply_block, reader, release
+from mxmoe.hopper.ptx import (
+    add_release,
+    advance,
+    any_lane,
+    dont_unroll,
+    load_global_4,
+    load_shared,
+    load_shared_4,
+    pack_bf16x2,
+    signal_threads,
+    store_global_2,
+    sync_threads,
+    thread_index,
+    warpgroup,
+)
+from mxmoe.hopper.ring import (
+    BLOCK_COUNT,
+    BLOCK_INDEX,
+    COUNT,
+    DOWN,
+    ENTRIES,
+    EXPERT,
+    KIND,
+    MULTIPLIER_BARRIER,
+    MULTIPLIERS,
+    PARTS,
+    TILE,
+    TURN_BARRIERS,
+    VARIANT,
+    Layer,
+    await_full,
+    finished_counter,
+    stage_bytes,
+    task_address,
+)
+from mxmoe.hopper.trace import mark
+
+
+@gluon.jit
+def _add_to_result(layer: Layer, sums: gl.tuple, task: gl.tensor, block: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> None:
+    """The end of a down product: bias, routing weight, and four columns of each token straight from registers."""
+    TOKENS: gl.constexpr = V.tokens
+    thread = thread_index()
+    column = block * 256 + (thread & -4)
+    # The way to L2 limits this part. The warpgroups take turns at it, so that each multiplies while the other adds.
+    if TOKENS >= C.turns_from:
+        sync_threads(TURN_BARRIERS + (thread >> 7), MULTIPLIERS)
+    if any_lane(column < layer.hidden):
+        if C.down_bias:
+            bias = load_global_4(layer.down_bias + load_shared(task + EXPERT) * layer.hidden + column, True)
+        for c in gl.static_range(TOKENS // 8):
+            entries = load_shared_4(task + ENTRIES + (thread & 3) * 16 + c * 64)
+            for t in gl.static_range(2):
+                y = sums[0][4 * c + t], sums[0][4 * c + t + 2], sums[1][4 * c + t], sums[1][4 * c + t + 2]
+                if C.down_bias:
+                    y = added(y, [as_float(word) for word in bias])
+                y = [value * as_float(entries[2 * t + 1]) for value in y]
+                words = pack_bf16x2(y[0], y[1]), pack_bf16x2(y[2], y[3])
+                exists = True if 8 * c < V.surely else entries[2 * t] >= 0  # a condition costs a branch
+                store_global_2(advance(layer.out + column, entries[2 * t], 2), words, exists, C.atomic)
+    if TOKENS >= C.turns_from:
+        signal_threads(TURN_BARRIERS + 1 - (thread >> 7), MULTIPLIERS)
+
+
+@gluon.jit
+def _run_task(layer: Layer, ring: gl.tuple, task: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+    """Returns the ring, and the stage in which sums still wait to be finished, or 0."""
+    thread, staged = thread_index(), 0
+    if V.int8:
+        is_down = gl.to_tensor(False)
+    elif V.tokens > C.bf16_tile:
+        is_down = gl.to_tensor(True)
+    else:
+        is_down = load_shared(task + KIND) == DOWN
+    read, block, more = reader(task, thread, is_down, V, C), 0, True
+    while more:
+        dont_unroll()
+        sums, ring = multiply_block(ring, read, thread, is_down, V, C)
+        mark(layer, 2, task, thread == 0, C)
+        if not V.int8 and is_down:
+            _add_to_result(layer, sums, task, load_shared(task + BLOCK_INDEX) + block, V, C)
+        elif V.int8 or V.tokens <= C.bf16_tile:
+            stage = ring[0] + ring[2] - stage_bytes(read.halves, V.tokens, V.int8)
+            if V.tokens <= 32:
+                stage_sums(sums, stage, 0, thread_index())
+                staged = stage
+            else:
+                for first in range(0, load_shared(task + COUNT), 32):
+                    dont_unroll()
+                    stage_sums(sums, stage, first, thread_index())
+                    finish_staged(layer, stage, task, first, thread_index(), C)
+        block += 1
+        more = is_down & (block < load_shared(task + BLOCK_COUNT))
+    return ring, staged
+
+
+@gluon.jit
+def _run_variant(
+    layer: Layer, ring: gl.tuple, task: gl.tensor, variant: gl.tensor, LOW: gl.constexpr, HIGH: gl.constexpr, C: gl.constexpr
+) -> gl.tuple:
+    """Find the task's code by bisection."""
+    MIDDLE: gl.constexpr = (LOW + HIGH) // 2
+    V: gl.constexpr = C.variants[LOW]
+    if HIGH - LOW == 1:
+        result = _run_task(layer, ring, task, V, C)
+    elif variant < MIDDLE:
+        result = _run_variant(layer, ring, task, variant, LOW, MIDDLE, C)
+    else:
+        result = _run_variant(layer, ring, task, variant, MIDDLE, HIGH, C)
+    return result
+
+
+@gluon.jit
+def run_multipliers(layer: Layer, base: gl.tensor, C: gl.constexpr) -> None:
+    if warpgroup() == 1:
+        signal_threads(TURN_BARRIERS, MULTIPLIERS)
+    number, stage, offset = 0, 0, 0
+    await_full(base, stage, C)
+    variant = load_shared(task_address(base, number, C) + VARIANT)
+    while variant >= 0:
+        task = task_address(base, number, C)
+        mark(layer, 1, task, thread_index() == 0, C)
+        ring, staged = _run_variant(layer, (base, stage, offset), task, variant, 0, len(C.variants), C)
+        number, stage, offset = number + 1, ring[1], ring[2]
+        if load_shared(task + KIND) != DOWN:
+            thread = thread_index()
+            if staged != 0:
+                finish_staged(layer, staged, task, 0, thread, C)
+            sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
+            release(base, stage - 1, thread, True, C)
+            has_h = load_shared(task + PARTS) == 1
+            if not has_h:
+                has_h = meet_other_parts(layer, task, thread, C)
+            counter = finished_counter(layer, load_shared(task + TILE), C)
+            add_release(counter, load_shared(task + COUNT), has_h & (thread == MULTIPLIERS - 1))
+        mark(layer, 3, task, thread_index() == 0, C)
+        await_full(base, stage, C)
+        variant = load_shared(task_address(base, number, C) + VARIANT)
+    if warpgroup() == 0:
+        sync_threads(TURN_BARRIERS, MULTIPLIERS)

@@ -1,0 +1,299 @@
+"""The PTX instructions that Gluon does not offer in the form needed here, one to a function.
+
+The layer's kernel is written for one thread, as CUDA is: its scalars differ from thread to thread. Shared memory is
+addressed in bytes, by int32, and global memory by pointers.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.jit
+def _issue(text: gl.constexpr, constraints: gl.constexpr, operands: gl.tuple) -> gl.tensor:
+    """Operands start at $1, since Triton insists on a result."""
+    return gl.inline_asm_elementwise(text, constraints, operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def _issue_for_four(text: gl.constexpr, constraints: gl.constexpr, operands: gl.tuple) -> gl.tuple:
+    return gl.inline_asm_elementwise(text, constraints, operands, (gl.int32, gl.int32, gl.int32, gl.int32), False, 1)
+
+
+@gluon.jit
+def dont_unroll() -> None:
+    _issue('.pragma "nounroll";', "=r", ())
+
+
+@gluon.jit
+def thread_index() -> gl.tensor:
+    return _issue("mov.u32 $0, %tid.x;", "=r", ())
+
+
+@gluon.jit
+def warpgroup() -> gl.tensor:
+    """The shuffle tells the compiler that a warp agrees on this, which keeps its uniform registers usable."""
+    return _issue("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (thread_index() >> 7,))
+
+
+@gluon.jit
+def shared_base() -> gl.tensor:
+    """The start of the block's shared memory, where Triton puts the largest allocation."""
+    return _issue("mov.u32 $0, global_smem;", "=r", ())
+
+
+@gluon.jit
+def await_previous_kernel() -> None:
+    _issue("griddepcontrol.wait;", "=r", ())
+
+
+@gluon.jit
+def sync_threads(name: gl.tensor, THREADS: gl.constexpr) -> None:
+    _issue("bar.sync $1, $2;", "=r,r,n", (name, THREADS))
+
+
+@gluon.jit
+def signal_threads(name: gl.tensor, THREADS: gl.constexpr) -> None:
+    """Arrive at a barrier without waiting."""
+    _issue("bar.arrive $1, $2;", "=r,r,n", (name, THREADS))
+
+
+@gluon.jit
+def any_thread(condition: gl.tensor, NAME: gl.constexpr, THREADS: gl.constexpr) -> gl.tensor:
+    text: gl.constexpr = "bar.red.or.pred $0, $2, $3, $1;"
+    return gl.inline_asm_elementwise(text, "=b,b,n,n", (condition, NAME, THREADS), gl.int1, False, 1)
+
+
+@gluon.jit
+def reciprocal(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", (x,), gl.float32, True, 1)
+
+
+@gluon.jit
+def select_bits(ones: gl.tensor, zeros: gl.tensor, MASK: gl.constexpr) -> gl.tensor:
+    """Bits of the first where MASK has ones, and of the second elsewhere."""
+    return gl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,n", (ones, zeros, MASK), gl.int32, True, 1)
+
+
+@gluon.jit
+def byte_permute(low: gl.tensor, high: gl.tensor, selectors: gl.tensor) -> gl.tensor:
+    """Each of four nibbles picks one of the eight bytes, or, if its top bit is set, eight copies of that byte's sign."""
+    return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", (low, high, selectors), gl.int32, True, 1)
+
+
+@gluon.jit
+def shift_left(value: gl.tensor, bits: gl.tensor) -> gl.tensor:
+    """Zero when `bits` is negative."""
+    return gl.inline_asm_elementwise("shl.b32 $0, $1, $2;", "=r,r,r", (value, bits), gl.int32, True, 1)
+
+
+@gluon.jit
+def multiply_add(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("mad.lo.s32 $0, $1, $2, $3;", "=r,r,r,r", (a, b, c), gl.int32, True, 1)
+
+
+@gluon.jit
+def multiply_bf16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", (a, b), gl.int32, True, 1)
+
+
+@gluon.jit
+def pack_bf16x2(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", (low, high), gl.int32, True, 1)
+
+
+@gluon.jit
+def max_u16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("max.u16x2 $0, $1, $2;", "=r,r,r", (a, b), gl.int32, True, 1)
+
+
+@gluon.jit
+def advance(pointer: gl.tensor, count: gl.tensor, size: gl.tensor) -> gl.tensor:
+    """The address `count * size` bytes on, in one instruction, and computed where it stands."""
+    operands = count, size, pointer.to(gl.int64)
+    return gl.inline_asm_elementwise("mad.wide.s32 $0, $1, $2, $3;", "=l,r,r,l", operands, gl.int64, False, 1)
+
+
+@gluon.jit
+def exchange(value: gl.tensor, LANE_XOR: gl.constexpr) -> gl.tensor:
+    return _issue("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "=r,r,n", (value, LANE_XOR))
+
+
+@gluon.jit
+def any_lane(condition: gl.tensor) -> gl.tensor:
+    return _issue("vote.sync.ballot.b32 $0, $1, -1;", "=r,b", (condition,)) != 0
+
+
+@gluon.jit
+def load_shared(address: gl.tensor) -> gl.tensor:
+    return _issue("ld.shared.b32 $0, [$1];", "=r,r", (address,))
+
+
+@gluon.jit
+def load_shared_4(address: gl.tensor) -> gl.tuple:
+    return _issue_for_four("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,r", (address,))
+
+
+@gluon.jit
+def store_shared(address: gl.tensor, word: gl.tensor, when: gl.tensor) -> None:
+    _issue("@$3 st.shared.b32 [$1], $2;", "=r,r,r,b", (address, word, when))
+
+
+@gluon.jit
+def store_shared_4(address: gl.tensor, values: gl.tuple) -> None:
+    words = [value.to(gl.int32, bitcast=True) for value in values]
+    _issue("st.shared.v4.b32 [$1], {$2, $3, $4, $5};", "=r,r,r,r,r,r", (address,) + words)
+
+
+@gluon.jit
+def load_global_4(pointer: gl.tensor, when: gl.tensor) -> gl.tuple:
+    """Four words from L2, or zeros."""
+    text: gl.constexpr = "@$5 ld.global.cg.v4.b32 {$0, $1, $2, $3}, [$4];"
+    return _issue_for_four(text, "=r,=r,=r,=r,l,b,0,1,2,3", (pointer.to(gl.int64), when, 0, 0, 0, 0))
+
+
+@gluon.jit
+def load_acquire(pointer: gl.tensor) -> gl.tensor:
+    return _issue("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", (pointer.to(gl.int64),))
+
+
+@gluon.jit
+def add_release(pointer: gl.tensor, value: gl.tensor, when: gl.tensor) -> None:
+    _issue("@$3 red.release.gpu.global.add.s32 [$1], $2;", "=r,l,r,b", (pointer.to(gl.int64), value, when))
+
+
+@gluon.jit
+def draw_ticket(pointer: gl.tensor, otherwise: gl.tensor, when: gl.tensor) -> gl.tensor:
+    return _issue("@$2 atom.relaxed.gpu.global.inc.u32 $0, [$1], -1;", "=r,l,b,0", (pointer.to(gl.int64), when, otherwise))
+
+
+@gluon.jit
+def store_global(pointer: gl.tensor, word: gl.tensor, when: gl.tensor) -> None:
+    _issue("@$3 st.global.b32 [$1], $2;", "=r,l,r,b", (pointer.to(gl.int64), word, when))
+
+
+@gluon.jit
+def store_global_2(pointer: gl.tensor, words: gl.tuple, when: gl.tensor, ADD_BF16: gl.constexpr) -> None:
+    text: gl.constexpr = (
+        "@$2 red.relaxed.gpu.global.add.noftz.v2.bf16x2 [$1], {$3, $4};"
+        if ADD_BF16
+        else "@$2 st.global.v2.b32 [$1], {$3, $4};"
+    )
+    _issue(text, "=r,l,b,r,r", (pointer.to(gl.int64), when) + words)
+
+
+@gluon.jit
+def store_global_4(pointer: gl.tensor, floats: gl.tuple) -> None:
+    _issue("st.global.cg.v4.f32 [$1], {$2, $3, $4, $5};", "=r,l,f,f,f,f", (pointer.to(gl.int64),) + floats)
+
+
+@gluon.jit
+def cache_policy(read_once: gl.tensor) -> gl.tensor:
+    """An L2 policy: data that is read once leaves first, and so displaces nothing else."""
+    text: gl.constexpr = """
+        @$1 createpolicy.fractional.L2::evict_first.b64 $0;
+        @!$1 createpolicy.fractional.L2::evict_normal.b64 $0;"""
+    return gl.inline_asm_elementwise(text, "=l,b", (read_once,), gl.int64, True, 1)
+
+
+@gluon.jit
+def prefetch_to_l2(pointer: gl.tensor, size: gl.tensor, policy: gl.tensor, when: gl.tensor) -> None:
+    text: gl.constexpr = "@$4 cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, $3;"
+    _issue(text, "=r,l,r,l,b", (pointer.to(gl.int64), size, policy, when))
+
+
+@gluon.jit
+def copy_4(address: gl.tensor, pointer: gl.tensor, when: gl.tensor) -> None:
+    _issue("@$3 cp.async.ca.shared.global [$1], [$2], 4;", "=r,r,l,b", (address, pointer.to(gl.int64), when))
+
+
+@gluon.jit
+def copy_16(address: gl.tensor, pointer: gl.tensor, when: gl.tensor) -> None:
+    """Start copying 16 bytes to shared memory."""
+    _issue("@$3 cp.async.cg.shared.global [$1], [$2], 16;", "=r,r,l,b", (address, pointer.to(gl.int64), when))
+
+
+@gluon.jit
+def copy_16_with_policy(address: gl.tensor, pointer: gl.tensor, policy: gl.tensor, when: gl.tensor = True) -> None:
+    text: gl.constexpr = "@$4 cp.async.cg.shared.global.L2::cache_hint [$1], [$2], 16, $3;"
+    _issue(text, "=r,r,l,l,b", (address, pointer.to(gl.int64), policy, when))
+
+
+@gluon.jit
+def barrier_init(barrier: gl.tensor, arrivals: gl.tensor, when: gl.tensor) -> None:
+    _issue("@$3 mbarrier.init.shared.b64 [$1], $2;", "=r,r,r,b", (barrier, arrivals, when))
+
+
+@gluon.jit
+def barrier_arrive(barrier: gl.tensor, when: gl.tensor) -> None:
+    _issue("@$2 mbarrier.arrive.shared.b64 _, [$1];", "=r,r,b", (barrier, when))
+
+
+@gluon.jit
+def barrier_arrive_after_copies(barrier: gl.tensor) -> None:
+    _issue("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", "=r,r", (barrier,))
+
+
+@gluon.jit
+def barrier_wait(barrier: gl.tensor, parity: gl.tensor) -> None:
+    text: gl.constexpr = """{ .reg .pred done;
+        again: mbarrier.try_wait.parity.shared.b64 done, [$1], $2;
+        @!done bra again; }"""
+    _issue(text, "=r,r,r", (barrier, parity))
+
+
+@gluon.jit
+def await_copies() -> None:
+    _issue("cp.async.wait_all;", "=r", ())
+
+
+@gluon.jit
+def show_shared_to_tensor_cores() -> None:
+    _issue("fence.proxy.async.shared::cta;", "=r", ())
+
+
+@gluon.constexpr_function
+def _in_place(count: int, dtype: gl.dtype, others: str) -> str:
+    """Constraints for `count` registers that are read and written, and then for `others`."""
+    return ",".join(["=f" if dtype.is_floating() else "=r"] * count + [str(i) for i in range(count)] + list(others))
+
+
+@gluon.jit
+def pin(values: gl.tuple) -> gl.tuple:
+    """Keep the compiler from moving these registers' reads and writes across this point."""
+    constraints: gl.constexpr = _in_place(len(values), values[0].dtype, "")
+    return gl.inline_asm_elementwise("", constraints, values, [value.dtype for value in values], False, 1)
+
+
+@gluon.constexpr_function
+def _wgmma_text(count: int, dtype: gl.dtype) -> str:
+    sums, a = (", ".join(f"${i}" for i in span) for span in (range(count), range(2 * count, 2 * count + 4)))
+    kind, flags = ("k16.f32.bf16.bf16", ", 1, 1, 0") if dtype.is_floating() else ("k32.s32.s8.s8", "")
+    return f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {{{sums}}}, {{{a}}}, ${2 * count + 4}, ${2 * count + 5}{flags};"
+
+
+@gluon.jit
+def wgmma(sums: gl.tuple, a: gl.tuple, b: gl.tensor, keep: gl.tensor) -> gl.tuple:
+    """Start sums = keep * sums + a @ b, for 64 rows in registers and 32 bytes of each of 2 * len(sums) columns in shared memory.
+
+    Gluon's own takes only a power of two of columns. fp32 sums mean bf16 operands, and int32 sums mean int8.
+    """
+    text: gl.constexpr = _wgmma_text(len(sums), sums[0].dtype)
+    constraints: gl.constexpr = _in_place(len(sums), sums[0].dtype, "rrrrlb")
+    descriptor = b.to(gl.uint32).to(gl.int64) | 0x4000004000000000  # 128-byte swizzle, 1024 bytes to the next 8 columns
+    return gl.inline_asm_elementwise(text, constraints, sums + a + (descriptor, keep), [s.dtype for s in sums], False, 1)
+
+
+@gluon.jit
+def wgmma_begin() -> None:
+    _issue("wgmma.fence.sync.aligned;", "=r", ())
+
+
+@gluon.jit
+def wgmma_commit() -> None:
+    """Close a group of products, and wait for the group before it."""
+    _issue("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;", "=r", ())
+
+
+@gluon.jit
+def wgmma_finish() -> None:
+    _issue("wgmma.wait_group.sync.aligned 0;", "=r", ())

@@ -1,0 +1,131 @@
+"""What the loader and the multipliers share: the kernel's arguments and the layout of shared memory.
+
+The loader fills a ring of stages and the multipliers empty it. A stage holds one or two halves of 128 inputs, and is
+as large as its task needs:
+    scales       8 tiles of 32 rows by 8 blocks, as in global memory but for `swizzle`
+    codes        [halves][16 groups][4 blocks][16 rows][16 bytes], likewise
+    activations  for each 128 bytes of inputs, the task's tokens in wgmma's 128-byte swizzle
+Tasks' descriptions go through a second ring, which needs no barriers: it is two longer than the stages in flight.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from mxmoe.hopper.ptx import barrier_wait
+
+LOADERS = gl.constexpr(128)
+MULTIPLIERS = gl.constexpr(256)
+LOADER_BARRIER = gl.constexpr(8)  # hardware barriers that Triton leaves free
+MULTIPLIER_BARRIER = gl.constexpr(9)
+TURN_BARRIERS = gl.constexpr(10)  # and the next
+MOST_STAGES = gl.constexpr(5)
+CODES_AT = gl.constexpr(2048)
+HALF_BYTES = gl.constexpr(16384)
+
+# Kinds of task.
+GATE_UP_INT8 = gl.constexpr(0)
+GATE_UP = gl.constexpr(1)
+DOWN = gl.constexpr(2)
+
+# Byte offsets in a task's description.
+VARIANT = gl.constexpr(0)  # an index into `C.variants`, or -1 to stop
+COUNT = gl.constexpr(4)  # tokens
+STEPS = gl.constexpr(8)  # stages for each block of outputs
+EXPERT = gl.constexpr(12)
+BLOCK_INDEX = gl.constexpr(16)  # of the first block of outputs: 128 columns of h, or 256 of the result
+BLOCK_COUNT = gl.constexpr(20)
+FIRST_ROW = gl.constexpr(24)
+TILE = gl.constexpr(28)
+INT8_BASE = gl.constexpr(32)  # the lowest of the weights' four scale bytes
+PART = gl.constexpr(36)  # of a product that is split along its inputs
+PARTS = gl.constexpr(40)
+MEETING = gl.constexpr(44)  # the counter at which the parts meet
+PARTIAL = gl.constexpr(48)  # where part 0 leaves its sums, in rows of 256
+KIND = gl.constexpr(52)
+HALVES = gl.constexpr(56)  # of a stage
+ENTRIES = gl.constexpr(64)  # two words a token: where its row of the result starts (-1 for none), and a factor
+
+
+class Layer(NamedTuple):
+    """The kernel's arguments. T tokens, k choices, E experts; Hp and Ip are padded to 256s."""
+
+    x: gl.tensor  # the bytes of bf16 [T, Hp], each 128 in the order in which the decoder emits weights
+    x_int8: gl.tensor  # int8 [T, Hp], likewise
+    x_scale: gl.tensor  # [T] the token's largest scale byte, or -1 if int8 cannot hold it exactly
+    int8_bases: gl.tensor  # for each 128 columns of each expert's h: see `INT8_BASE`; -1 if there are more than four
+    h: gl.tensor  # bf16 [T*k, Ip] by row, ordered as x
+    partials: gl.tensor
+    counters: gl.tensor  # the next ticket, then the meetings of split products, then each tile's finished part of h
+    slot_of_row: gl.tensor
+    offsets: gl.tensor
+    weights: gl.tensor
+    out: gl.tensor  # bf16 [T, H] to add to, or [T*k, H] to store to
+    gate_up: gl.tensor
+    gate_up_scales: gl.tensor
+    gate_up_bias: gl.tensor
+    down: gl.tensor
+    down_scales: gl.tensor
+    down_bias: gl.tensor
+    experts: gl.tensor
+    top_k: gl.tensor
+    hidden: gl.tensor
+    width: gl.tensor
+    by_columns: gl.tensor  # whether down products go column by column, not tile by tile
+    alpha: gl.tensor
+    limit: gl.tensor
+    up_offset: gl.tensor
+
+
+@gluon.jit
+def padded(size: gl.tensor) -> gl.tensor:
+    return (size + 255) & -256
+
+
+@gluon.jit
+def swizzle(block: gl.tensor) -> gl.tensor:
+    """What to XOR into the address of a block's codes, so that no 8 lanes of either product meet in a bank."""
+    return (block & 1) * 16 + (block & 2) * 48
+
+
+@gluon.jit
+def finished_counter(layer: Layer, tile: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return layer.counters + 1 + gl.num_programs(0) * C.subtiles + tile
+
+
+@gluon.jit
+def task_address(base: gl.tensor, number: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return base + C.ring_bytes + number % (MOST_STAGES + 2) * C.task_bytes
+
+
+@gluon.jit
+def stage_bytes(halves: gl.tensor, tokens: gl.tensor, is_int8: gl.tensor) -> gl.tensor:
+    return CODES_AT + halves * (HALF_BYTES + tokens * (256 - 128 * is_int8))
+
+
+@gluon.jit
+def place(offset: gl.tensor, size: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Where a stage starts, given where the one before it ends."""
+    return gl.where(offset + size > C.ring_bytes, 0, offset)
+
+
+@gluon.jit
+def full_barrier(base: gl.tensor, stage: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Stages are numbered from the kernel's start, and take turns at eight pairs of barriers."""
+    return base + C.barriers_at + (stage & 7) * 16
+
+
+@gluon.jit
+def empty_barrier(base: gl.tensor, stage: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return full_barrier(base, stage, C) + 8
+
+
+@gluon.jit
+def await_full(base: gl.tensor, stage: gl.tensor, C: gl.constexpr) -> None:
+    barrier_wait(full_barrier(base, stage, C), stage >> 3 & 1)
+
+
+@gluon.jit
+def await_empty(base: gl.tensor, stage: gl.tensor, C: gl.constexpr) -> None:
+    barrier_wait(empty_barrier(base, stage, C), stage >> 3 & 1)
