@@ -31,6 +31,7 @@ def store_blocks(
     CARRY: tl.constexpr,
     TIES_AWAY: tl.constexpr,
     PACKED: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     """Write fp32 `values` [n, 32] as the blocks numbered `blocks` [n], quantised unless CARRY is 0."""
     if CARRY:
@@ -42,5 +43,7 @@ def store_blocks(
         tl.store(to, _fp4_pairs(steps), wanted[:, None])
         tl.store(region(scratch, scales_at, tl.uint8) + blocks, scales.to(tl.uint8), wanted)
     else:
+        if FORM == "interleaved":
+            values = values.reshape(values.shape[0], 4, 4, 2).permute(0, 2, 1, 3).reshape(values.shape)
         to = region(scratch, values_at, tl.bfloat16) + blocks[:, None] * 32 + tl.arange(0, 32)
         tl.store(to, values.to(tl.bfloat16), wanted[:, None])

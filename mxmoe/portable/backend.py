@@ -40,7 +40,9 @@ def _kernels(tiling: Tiling, features: _Features, *variant: object) -> tuple[Ker
         known = {name.upper(): value for part in (tiling, features, tile) for name, value in part._asdict().items()}
         constants = {name: known[name] for name in function.arg_names if name.isupper()}
         options = {"matrix_instr_nonkdim": 16}  # on AMD, the instruction that the shuffled layout was made for
-        return Kernel(function, constants, num_warps=tile.num_warps, num_stages=tile.num_stages, **options)
+        return Kernel(
+            function, constants, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, **options
+        )
 
     return kernel(mxmoe_prepare, Tile(0, 4, 1)), kernel(mxmoe_gate_up, tiling.gate_up), kernel(mxmoe_down, tiling.down)
 

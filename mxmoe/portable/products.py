@@ -1,7 +1,7 @@
 """The two products. A program multiplies OUTPUTS rows of one expert's weights by one tile of its tokens.
 
-Weights are the left operand, so that a tile of few tokens wastes little of a matrix unit. A step takes 256 inputs,
-which is one tile of the shuffled scales.
+Weights are the matrix unit's wide side, so that a tile of few tokens wastes little of it. A step takes 256
+inputs, which is one tile of the shuffled scales.
 """
 
 import triton
@@ -20,6 +20,26 @@ def _tile(scratch: tl.tensor, tiles_at: tl.tensor, parts: tl.tensor) -> tl.tuple
 
 
 @triton.jit
+def _load_weights(
+    codes: tl.tensor, scales: tl.tensor, gap: tl.tensor, steps: tl.tensor, OUTPUTS: tl.constexpr, FORM: tl.constexpr
+) -> tl.tuple:
+    """One step's codes [OUTPUTS, 128] and scales [OUTPUTS, 8], out of the layouts of `mxmoe.shuffle`."""
+    if FORM == "as stored":
+        row = tl.arange(0, OUTPUTS // 16)[:, None] * 16
+        w = tl.load(codes + (row + row // (OUTPUTS // 2) * gap) * steps * 128 + tl.arange(0, 2048))
+        w = w.reshape(OUTPUTS // 16, 8, 16, 16).permute(0, 2, 1, 3).reshape(OUTPUTS, 128)
+    else:
+        row, byte = tl.arange(0, OUTPUTS)[:, None], tl.arange(0, 128)
+        row += row // (OUTPUTS // 2) * gap
+        w = tl.load(codes + (row // 16 * steps * 2048 + row % 16 * 16) + (byte // 16 * 256 + byte % 16))
+    if FORM == "interleaved":
+        w = w.reshape(OUTPUTS, 8, 4, 4).permute(0, 1, 3, 2).reshape(OUTPUTS, 128)
+    group = tl.arange(0, OUTPUTS // 32)[:, None] * 32
+    w_scales = tl.load(scales + (group + group // (OUTPUTS // 2) * gap) * steps * 8 + tl.arange(0, 256))
+    return w, w_scales.reshape(OUTPUTS // 32, 4, 16, 2, 2).permute(0, 4, 2, 3, 1).reshape(OUTPUTS, 8)
+
+
+@triton.jit
 def _product(
     codes: tl.tensor,
     scales: tl.tensor,
@@ -34,51 +54,32 @@ def _product(
     wanted: tl.tensor,
     OUTPUTS: tl.constexpr,
     PACKED: tl.constexpr,
-    PROMOTE: tl.constexpr,
     FORM: tl.constexpr,
+    PROMOTE: tl.constexpr,
 ) -> tl.tensor:
     """fp32 [len(rows), OUTPUTS], for the weights' rows from `first` on, with `gap` rows skipped after half of them.
 
     Matrix units truncate their sums. PROMOTE adds each step's in fp32, which the requantisation of h needs.
     """
-    output, group, byte = tl.arange(0, OUTPUTS), tl.arange(0, OUTPUTS // 32) * 32, tl.arange(0, 128)
-    output, group = output + output // (OUTPUTS // 2) * gap, group + group // (OUTPUTS // 2) * gap
     codes += first * steps * 128
     scales += first * steps * 8
-    if FORM & 1:
-        sixteen = tl.arange(0, OUTPUTS // 16) * 16
-        code_at = ((sixteen + sixteen // (OUTPUTS // 2) * gap) * steps * 128)[:, None] + tl.arange(0, 2048)
-    else:
-        code_at = (output // 16 * steps * 2048 + output % 16 * 16)[:, None] + (byte // 16 * 256 + byte % 16)
-    scale_at = (group * steps * 8)[:, None] + tl.arange(0, 256)
-    if PACKED:
-        values = region(scratch, values_at, tl.uint8) + (rows * steps * 128)[:, None] + byte
-        value_scales = region(scratch, scales_at, tl.uint8) + (rows * steps * 8)[:, None] + tl.arange(0, 8)
-    else:
-        values = region(scratch, values_at, tl.bfloat16) + (rows * steps * 256)[:, None] + tl.arange(0, 256)
-
+    rows, real = rows[:, None] * steps, real[:, None]
     total = tl.zeros([OUTPUTS, rows.shape[0]], tl.float32)
     for step in range(tl.where(wanted, steps, 0)):
-        w = tl.load(codes + step * 2048 + code_at)
-        if FORM & 1:
-            w = w.reshape(OUTPUTS // 16, 8, 16, 16).permute(0, 2, 1, 3).reshape(OUTPUTS, 128)
-        if FORM & 2:
-            w = w.reshape(OUTPUTS, 8, 4, 4).permute(0, 1, 3, 2).reshape(OUTPUTS, 128)
-        w_scales = tl.load(scales + step * 256 + scale_at).reshape(OUTPUTS // 32, 4, 16, 2, 2)
-        w_scales = w_scales.permute(0, 4, 2, 3, 1).reshape(OUTPUTS, 8)
-        start = total * 0.0 if PROMOTE else total
+        w, w_scales = _load_weights(codes + step * 2048, scales + step * 256, gap, steps, OUTPUTS, FORM)
+        start = total * 0.0 if PROMOTE else total  # Triton 3.6 cannot start from a constant on sm_100
         if PACKED:
-            x, x_scales = (
-                tl.load(values + step * 128, real[:, None], 0),
-                tl.load(value_scales + step * 8, real[:, None], 0),
-            )
+            x = tl.load(region(scratch, values_at, tl.uint8) + step * 128 + (rows * 128 + tl.arange(0, 128)), real, 0)
+            x_scales = tl.load(region(scratch, scales_at, tl.uint8) + step * 8 + (rows * 8 + tl.arange(0, 8)), real, 0)
             sums = tl.dot_scaled(w, w_scales, "e2m1", x.T, x_scales, "e2m1", start, fast_math=True)
-        else:
-            x = tl.load(values + step * 256, real[:, None], 0.0)
+        else:  # Triton swaps the sides itself, and pipelines x only if it does
+            x = tl.load(
+                region(scratch, values_at, tl.bfloat16) + step * 256 + (rows * 256 + tl.arange(0, 256)), real, 0
+            )
             sums = tl.dot_scaled(x, None, "bf16", w.T, w_scales, "e2m1", start.T, fast_math=True).T
-        total = tl.fma(sums, 1.0, total) if PROMOTE else sums  # Triton would fold a plain sum into the product
+        total = total + sums if PROMOTE else sums
     # `fast_math` spares a test of each weight, and may take scale byte 255 for infinity. This makes that NaN.
-    return tl.fma(total, 0.0, total).T
+    return (total + total * 0.0).T
 
 
 @triton.jit
@@ -118,7 +119,7 @@ def mxmoe_gate_up(
     first, steps = expert.to(tl.int64) * 2 * width_pad + part * COLUMNS, tl.cdiv(hidden_blocks, 8)
     both = _product(
         codes, scales, first, width_pad - COLUMNS, steps, scratch, x_at, x_scales_at, tokens, real,
-        part * COLUMNS < width, OUTPUTS, PACKED, CARRY != 0, FORM
+        part * COLUMNS < width, OUTPUTS, PACKED, FORM, CARRY != 0
     )  # fmt: skip
     gate, up = both.reshape(TOKENS, 2, COLUMNS).permute(0, 2, 1).split()
     if GATE_UP_BIAS:
@@ -131,7 +132,7 @@ def mxmoe_gate_up(
     block = tl.arange(0, TOKENS * BLOCKS)
     blocks = (first_row + block // BLOCKS) * (width_pad // 32) + part * BLOCKS + block % BLOCKS
     h = h.reshape(TOKENS * BLOCKS, 32)
-    store_blocks(h, blocks, block // BLOCKS < count, scratch, h_at, h_scales_at, CARRY, TIES_AWAY, PACKED)
+    store_blocks(h, blocks, block // BLOCKS < count, scratch, h_at, h_scales_at, CARRY, TIES_AWAY, PACKED, FORM)
 
 
 @triton.jit
@@ -166,7 +167,7 @@ def mxmoe_down(
     weight = tl.load(weights + slots)
     first, steps = expert.to(tl.int64) * hidden_pad + part * OUTPUTS, tl.cdiv(width_blocks, 8)
     y = _product(
-        codes, scales, first, 0, steps, scratch, h_at, h_scales_at, rows, real, True, OUTPUTS, PACKED, False, FORM
+        codes, scales, first, 0, steps, scratch, h_at, h_scales_at, rows, real, True, OUTPUTS, PACKED, FORM, False
     )
     columns = part * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
     if DOWN_BIAS:

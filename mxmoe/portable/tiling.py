@@ -8,14 +8,22 @@ LARGE_SHARED_MEMORY = ("sm_90", "sm_100", "sm_103")  # 227 KB a block. Others ha
 
 class Tile(NamedTuple):
     outputs: int  # rows of weights
-    num_warps: int
-    num_stages: int
-    form: int = 0
+    warps: int
+    stages: int
+    registers: int | None = None  # the most of a thread, on NVIDIA
 
 
 class Tiling(NamedTuple):
+    """`form` is how a step's weights are read.
+
+    "rows" gathers them row by row. "as stored" reads runs of memory, which suit AMD's matrix instruction as they are,
+    and so skip shared memory while no two warps need the same rows. "interleaved" also reorders each block's bytes, and
+    the activations to match: a Hopper thread takes every fourth byte, and then finds its four in one word.
+    """
+
     tokens: int
     packed: bool  # activations stay FP4, in place of bf16
+    form: str
     gate_up: Tile
     down: Tile
 
@@ -24,6 +32,7 @@ def choose_tiling(architecture: str, slots: int, experts: int, quantise: bool) -
     packed, amd = quantise and architecture in NATIVE_FP4, architecture.startswith("gfx")
     most = 128 if packed or architecture in LARGE_SHARED_MEMORY else 64
     tokens = next((size for size in (16, 32, 64) if 5 * slots <= 4 * size * experts), most)
-    stages = 2 if amd or (tokens > 32 and not packed) else 3
-    tile = Tile(128, 8 if tokens > 32 else 4, stages, int(packed and tokens <= 32))
-    return Tiling(tokens, packed, tile, tile._replace(num_stages=2))
+    form = "interleaved" if architecture == "sm_90" else "as stored" if packed and tokens <= 32 else "rows"
+    stages = 2 if amd or (tokens > 16 and not packed) else 3
+    tile = Tile(128, 8 if tokens > 32 or architecture == "sm_90" else 4, stages)
+    return Tiling(tokens, packed, form, tile, tile._replace(stages=2))

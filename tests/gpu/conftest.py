@@ -13,7 +13,9 @@ import mxmoe.layer
 collect_ignore_glob = [] if find_spec("triton") else ["*"]
 
 # The portable backend also runs with the tiles and activation format of a GPU that is not there.
-BACKENDS = ["portable-as-gfx950", *(["portable-as-sm_80"] if INTERPRETED else ["portable", "hopper"])]
+BACKENDS = ["hopper", "portable", "portable-as-gfx950"]
+if INTERPRETED:
+    BACKENDS = [f"portable-as-{architecture}" for architecture in ("gfx950", "sm_80", "sm_90")]
 
 
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=NEEDS_TRITON) for name in BACKENDS])

@@ -101,8 +101,15 @@ def test_a_result_larger_than_l2(mode):
     assert_correct(layer(4500, 2880, 96, device=DEVICE), mode)
 
 
+@pytest.fixture
+def gigabytes():
+    """Hands memory back afterwards, for the other workers."""
+    yield
+    torch.cuda.empty_cache()
+
+
 @each_mode
-def test_tokens_past_2_31_bytes_take_bounded_scratch(mode):
+def test_tokens_past_2_31_bytes_take_bounded_scratch(mode, gigabytes):
     data = layer(257, 4096, 32, device=DEVICE)
     x, experts, weights, ids = arguments(data)
     x, weights, ids = (tensor.repeat(1024, 1) for tensor in (x, weights, ids))
@@ -117,7 +124,7 @@ def test_tokens_past_2_31_bytes_take_bounded_scratch(mode):
 
 @each_mode
 @pytest.mark.parametrize("tokens", [FEW, 4200])
-def test_weights_past_2_31_bytes(tokens, mode):
+def test_weights_past_2_31_bytes(tokens, mode, gigabytes):
     """Of 500 experts, only the last four hold weights and take tokens."""
     data = layer(tokens, 4096, 2304, experts=4, device=DEVICE)
 
