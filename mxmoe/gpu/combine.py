@@ -31,8 +31,8 @@ def mxmoe_combine(
         for choice in tl.static_range(4):
             slot = token * top_k + first + choice
             expert = tl.load(ids + slot, first + choice < top_k, -1)
-            written = (expert >= 0) & (expert < experts)
-            total += tl.load(rows + slot * hidden + columns, written & (columns < hidden), 0.0).to(tl.float32)
+            written = tl.where((expert >= 0) & (expert < experts), hidden, 0)
+            total += tl.load(rows + slot * hidden + columns, columns < written, 0.0).to(tl.float32)
     tl.store(out + token * hidden + columns, total, columns < hidden)
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-NATIVE_FP4 = ("gfx950", "sm_100", "sm_103", "sm_120", "sm_121")
+NATIVE_FP4 = ("gfx950", "sm_100", "sm_103", "sm_120")
 LARGE_SHARED_MEMORY = ("sm_90", "sm_100", "sm_103")  # 227 KB a block. Others have 64 KB or more.
 
 
