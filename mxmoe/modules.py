@@ -150,12 +150,12 @@ class MoE(_KeepsBiasesExact):
         if max_tokens < 1:
             raise ValueError(f"max_tokens must be positive, got {max_tokens}")
         router = self.router.weight
-        # On a GPU, tiles change at most once as the batch grows by a quarter. A CPU has one kernel for all batches.
+        # A CPU has one kernel for all batches. Past 128 tokens, each GPU kernel serves a span of a quarter or more.
         tokens = max_tokens if router.is_cuda else 1
         x = router.new_zeros(tokens, self.experts.hidden, dtype=dtype)
         while tokens:
             self(x[:tokens])
-            tokens = tokens * 4 // 5
+            tokens = max(tokens * 4 // 5, min(tokens - 1, 128))
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in {"top_k": self.top_k, **self.routing}.items())
