@@ -16,7 +16,7 @@ from benchmarks.gpu_kernels import glue_combine, glue_count, glue_place, glue_ro
 from mxmoe.formats import BLOCK
 from mxmoe.gpu.launch import Kernel
 
-CHUNK = 1024  # slots that one program sorts
+CHUNK = 1024  # slots that one program sorts; twice as many, if that saves the second launch
 BINS = 512  # the most experts
 TILE = 2048  # values that one program activates, quantises or copies, unless a row is longer
 COMBINE_COLUMNS = 1024
@@ -67,23 +67,25 @@ def _empty_rows(like: Tensor, count: int, width: int, fp8: bool) -> tuple[Rows, 
 
 
 def sort_slots(ids: Tensor, experts: int, block_rows: tuple[int, int], x: Tensor | None = None) -> Order:
-    """One launch for up to CHUNK slots, and else two. The first also quantises `x` to fp8, if it is given."""
+    """One launch for a single chunk, and else two. The first also quantises `x` to fp8, if it is given."""
     assert experts < BINS
-    slots, chunks = ids.numel(), triton.cdiv(ids.numel(), CHUNK)
-    most = triton.cdiv(slots + min(experts, slots) * max(block_rows), CHUNK) * CHUNK
+    slots = ids.numel()
+    chunk = 2 * CHUNK if CHUNK < slots <= 2 * CHUNK else CHUNK
+    chunks = triton.cdiv(slots, chunk)
+    most = triton.cdiv(slots + min(experts, slots) * max(block_rows), chunk) * chunk
     row_of_slot, counts, offsets, lengths = (ids.new_empty(size) for size in (slots, chunks * BINS, BINS, 2))
     lists, tile_experts = ids.new_empty(2, most), ids.new_empty(2, most)
-    arguments = ids, row_of_slot, counts, offsets, lists, tile_experts, lengths, slots, experts, most // CHUNK
+    arguments = ids, row_of_slot, counts, offsets, lists, tile_experts, lengths, slots, experts, most // chunk
     arguments += block_rows  # type: ignore[assignment]
 
     source = ids.new_empty(1, BLOCK, dtype=torch.bfloat16) if x is None else x
     (tokens, hidden), tile = source.shape, _tile(source.shape[1])
     quantised, memory = _empty_rows(source, tokens, hidden, fp8=True)
     programs = chunks + (0 if x is None else triton.cdiv(tokens, tile["ROWS"]))
-    count = _kernel(glue_count, 8, CHUNK=CHUNK, BINS=BINS, **tile)
+    count = _kernel(glue_count, 8, CHUNK=chunk, BINS=BINS, **tile)
     count(programs, (*arguments, source, *memory, tokens, hidden // BLOCK))
     if chunks > 1:
-        _kernel(glue_place, 8, CHUNK=CHUNK, BINS=BINS)(chunks, arguments)
+        _kernel(glue_place, 8, CHUNK=chunk, BINS=BINS)(chunks, arguments)
 
     first, second = (
         Index(None, lists[which], tile_experts[which], lengths[which], top_k)

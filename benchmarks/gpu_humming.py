@@ -28,6 +28,7 @@ from mxmoe.formats import BLOCK
 
 # Whether the gate/up and the down product are indexed. If not, they take their rows sorted by expert.
 LAYOUTS = (True, True), (True, False), (False, False)
+FACTORS = 0.5, 0.75, 1, 1.25, 1.5, 2
 
 
 class Choice(NamedTuple):
@@ -46,12 +47,12 @@ def schemas(fp8: bool) -> dict[str, Any]:
 
 
 def row_counts(ids: Tensor, experts: int) -> list[int]:
-    """Half, once and twice the slots; and the powers of two times them that, if spread evenly, would give each expert
-    the load of the average active one, or of the average slot's."""
+    """Half to twice the slots; and the powers of two times them that, if spread evenly, would give each expert the
+    load of the average active one, or of the average slot's."""
     slots, loads = ids.numel(), ids.flatten().bincount().double()
     crowding = (float(load) * experts / slots for load in (loads[loads > 0].mean(), loads.square().sum() / slots))
-    powers = {-1, 0, 1, *(round(math.log2(factor)) for factor in crowding)}
-    return [math.ceil(slots * 2**power) for power in sorted(powers)]
+    factors = {*FACTORS, *(2 ** round(math.log2(factor)) for factor in crowding)}
+    return [math.ceil(slots * factor) for factor in sorted(factors)]
 
 
 @cache

@@ -91,8 +91,9 @@ def _contest_table(records: list[Record]) -> str:
 
 def _summary_table(records: list[Record]) -> str:
     matches = [*MATCHES.values(), *((f"{ours}-deterministic", theirs) for ours, theirs in MATCHES.values())]
+    others = ("mxmoe-mxfp4", "humming-bf16"), ("mxmoe-bf16", "grouped-mm"), ("mxmoe-bf16", "eager-loop")
     rows = []
-    for ours, theirs in [*matches, ("mxmoe-bf16", "grouped-mm"), ("mxmoe-bf16", "eager-loop")]:
+    for ours, theirs in [*matches, *others]:
         if found := _speedups(records, ours, theirs):
             ratios, (worst, where) = [ratio for ratio, _ in found], min(found)
             behind = f"{sum(ratio < 1 / BEHIND for ratio in ratios)} of {len(ratios)}"
