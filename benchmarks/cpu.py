@@ -79,7 +79,7 @@ def print_tables(batches: dict[str, Times], singles: dict[str, Times]) -> None:
             row = {title: name} | {f"{who} ms": times[who] * 1e3 for who in (*MODES, "ggml", last)}
             row |= {f"{rival}/{mode}": times[rival] / times[mode] for rival in ("ggml", last) for mode in MODES}
             rows.append(row | ({"read GB/s": times["bytes"] / times["read"] / 1e9} if last == "read" else {}))
-        click.echo(tabulate(rows, "keys", "github", floatfmt=".4g") + "\n")
+        click.echo(tabulate(rows, "keys", "github", floatfmt=".3f") + "\n")
 
 
 def geomean_times(cases: dict[str, Times]) -> Times:
@@ -87,7 +87,8 @@ def geomean_times(cases: dict[str, Times]) -> Times:
 
 
 def targets(batches: dict[str, Times], singles: dict[str, Times], memory: float) -> list[tuple[str, float, float]]:
-    """What, the figure, and the least that it may be."""
+    """What, the figure, and the least that it may be, on the contest's layers."""
+    singles = {name: times for name, times in singles.items() if name in batches}
 
     def worst(cases: dict[str, Times], rival: str, mode: str = "mxfp4") -> float:
         return min(times[rival] / times[mode] for times in cases.values())
@@ -120,7 +121,7 @@ def main(names: tuple[str, ...], threads: int, seconds: float) -> None:
             if name != "granite":
                 batches[name] = time_batch(data, experts, ggml, seconds)
             if name in ONE_TOKEN:
-                singles[f"{experts.hidden} x {experts.width}"] = time_one_token(data, experts, ggml, seconds)
+                singles[name] = time_one_token(data, experts, ggml, seconds)
         for mode in MODES if name == "B3" else ():
             extra = allocated_bytes(partial(mxmoe.fused_moe, data[0], experts, data[9], data[10], activations=mode))
             share = extra / (experts.count * expert_bytes(experts.hidden, experts.width))

@@ -36,7 +36,6 @@ def _multiply_integers(strip: Strip, kind: Record, records: Value, rows: Value, 
         (sums + row * SUM_BYTES).store(sums.constant(F32, [0] * BLOCK))
     at_once = ISA.lanes * ISA.registers_at_once
     with loop(strip.blocks) as block:
-        strip.prefetch(block)
         with loop(block.like(BLOCK // at_once)) as part:
             outputs = [part * at_once + first for first in range(0, at_once, ISA.lanes)]
             weights = [_decode(strip.codes(block, output)) for output in outputs]
@@ -44,6 +43,7 @@ def _multiply_integers(strip: Strip, kind: Record, records: Value, rows: Value, 
             with loop(rows) as row:
                 record = records + (block * rows + row) * kind.value
                 _accumulate(sums + row * SUM_BYTES + outputs[0] * 4, weights, scales, record, kind)
+        strip.prefetch(block)
 
 
 def _decode(words: list[Value]) -> list[Value]:
