@@ -1,6 +1,6 @@
 """The portable backend's host side: three launches for each piece of a batch, or four with the fixed-order combine."""
 
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from mxmoe.gpu.launch import Kernel, Launch
 from mxmoe.gpu.pieces import carve, run_in_pieces
 from mxmoe.portable.prepare import PIECE_BLOCKS, most_tiles, mxmoe_prepare
 from mxmoe.portable.products import mxmoe_down, mxmoe_gate_up
-from mxmoe.portable.tiling import Tile, Tiling, choose_tiling
+from mxmoe.portable.tiling import Tiling, choose_tiling
 from mxmoe.shuffle import round_up
 
 
@@ -36,15 +36,16 @@ def architecture(device: torch.device) -> str:
 
 @cache
 def _kernels(tiling: Tiling, features: _Features, *variant: object) -> tuple[Kernel, Kernel, Kernel]:
-    def kernel(function: Any, tile: Tile) -> Kernel:
-        known = {name.upper(): value for part in (tiling, features, tile) for name, value in part._asdict().items()}
-        constants = {name: known[name] for name in function.arg_names if name.isupper()}
-        options = {"matrix_instr_nonkdim": 16}  # on AMD, the instruction that the shuffled layout was made for
-        return Kernel(
-            function, constants, num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, **options
-        )
+    known = {name.upper(): value for name, value in (tiling._asdict() | features._asdict()).items()}
 
-    return kernel(mxmoe_prepare, Tile(0, 4, 1)), kernel(mxmoe_gate_up, tiling.gate_up), kernel(mxmoe_down, tiling.down)
+    def kernel(function: Any, **options: Any) -> Kernel:
+        return Kernel(function, {name: known[name] for name in function.arg_names if name.isupper()}, **options)
+
+    # Each vendor's compiler ignores the other's option. The shuffled layout was made for AMD's instruction of 16 rows.
+    product = partial(
+        kernel, num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers, matrix_instr_nonkdim=16
+    )
+    return kernel(mxmoe_prepare, num_warps=4), product(mxmoe_gate_up), product(mxmoe_down)
 
 
 @lru_cache(maxsize=4096)
@@ -65,13 +66,13 @@ def _plan(
         (experts + 1) * 4,
         0 if features.atomic else slots * hidden * 2,
     )
-    prepare, gate_up, down = _kernels(tiling, features, *variant)
+    prepare, gate_up, down = _kernels(tiling, features, name, *variant)
     first = x_at, x_scales_at, slot_of_row_at, tiles_at, offsets_at, tiles, slots, experts, hidden // BLOCK
     common = slot_of_row_at, tiles_at, h_at, h_scales_at, top_k, hidden // BLOCK, width // BLOCK
     launches = [
         Launch(prepare, experts + tokens * -(-hidden // (BLOCK * PIECE_BLOCKS.value)), first),
-        Launch(gate_up, tiles * 2 * round_up(width) // tiling.gate_up.outputs, (x_at, x_scales_at, *common)),
-        Launch(down, tiles * -(-hidden // tiling.down.outputs), (rows_at, *common)),
+        Launch(gate_up, tiles * 2 * round_up(width) // tiling.outputs, (x_at, x_scales_at, *common)),
+        Launch(down, tiles * -(-hidden // tiling.outputs), (rows_at, *common)),
     ]
     return launches, rows_at, scratch_bytes
 

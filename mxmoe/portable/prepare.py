@@ -44,7 +44,7 @@ def mxmoe_prepare(
     CARRY: tl.constexpr,
     TIES_AWAY: tl.constexpr,
     PACKED: tl.constexpr,
-    FORM: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     ATOMIC: tl.constexpr,
 ) -> None:
     if tl.program_id(0) < experts:
@@ -62,11 +62,12 @@ def mxmoe_prepare(
             tl.store(to + 2, end - row, tile < last)
     else:
         piece, pieces = tl.program_id(0) - experts, tl.cdiv(hidden_blocks, PIECE_BLOCKS)
-        token, blocks = piece // pieces, piece % pieces * PIECE_BLOCKS + tl.arange(0, PIECE_BLOCKS)
-        at, real = (token * hidden_blocks + blocks)[:, None] * 32 + tl.arange(0, 32), (blocks < hidden_blocks)[:, None]
-        values, padded = tl.load(x + at, real, 0.0).to(tl.float32), tl.cdiv(hidden_blocks, 8) * 8
+        token, padded = piece // pieces, tl.cdiv(hidden_blocks, 8) * 8
+        blocks = piece % pieces * PIECE_BLOCKS + tl.arange(0, PIECE_BLOCKS)[None, :]
+        at, real = (token * hidden_blocks + blocks)[:, :, None] * 32 + tl.arange(0, 32), blocks < hidden_blocks
+        values = tl.load(x + at, real[:, :, None], 0.0).to(tl.float32)
         places, wanted = token * padded + blocks, blocks < padded
-        store_blocks(values, places, wanted, scratch, x_at, x_scales_at, CARRY, TIES_AWAY, PACKED, FORM)
+        store_blocks(values, places, wanted, scratch, x_at, x_scales_at, CARRY, TIES_AWAY, PACKED, INTERLEAVED)
         if ATOMIC:
             tl.debug_barrier()  # `out` may be `x`
-            tl.store(out + at, tl.zeros(at.shape, tl.float32), real)
+            tl.store(out + at, tl.zeros(at.shape, tl.float32), real[:, :, None])

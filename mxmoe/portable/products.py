@@ -21,10 +21,15 @@ def _tile(scratch: tl.tensor, tiles_at: tl.tensor, parts: tl.tensor) -> tl.tuple
 
 @triton.jit
 def _load_weights(
-    codes: tl.tensor, scales: tl.tensor, gap: tl.tensor, steps: tl.tensor, OUTPUTS: tl.constexpr, FORM: tl.constexpr
+    codes: tl.tensor,
+    scales: tl.tensor,
+    gap: tl.tensor,
+    steps: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    AS_STORED: tl.constexpr,
 ) -> tl.tuple:
     """One step's codes [OUTPUTS, 128] and scales [OUTPUTS, 8], out of the layouts of `mxmoe.shuffle`."""
-    if FORM == "as stored":
+    if AS_STORED:
         row = tl.arange(0, OUTPUTS // 16)[:, None] * 16
         w = tl.load(codes + (row + row // (OUTPUTS // 2) * gap) * steps * 128 + tl.arange(0, 2048))
         w = w.reshape(OUTPUTS // 16, 8, 16, 16).permute(0, 2, 1, 3).reshape(OUTPUTS, 128)
@@ -32,8 +37,6 @@ def _load_weights(
         row, byte = tl.arange(0, OUTPUTS)[:, None], tl.arange(0, 128)
         row += row // (OUTPUTS // 2) * gap
         w = tl.load(codes + (row // 16 * steps * 2048 + row % 16 * 16) + (byte // 16 * 256 + byte % 16))
-    if FORM == "interleaved":
-        w = w.reshape(OUTPUTS, 8, 4, 4).permute(0, 1, 3, 2).reshape(OUTPUTS, 128)
     group = tl.arange(0, OUTPUTS // 32)[:, None] * 32
     w_scales = tl.load(scales + (group + group // (OUTPUTS // 2) * gap) * steps * 8 + tl.arange(0, 256))
     return w, w_scales.reshape(OUTPUTS // 32, 4, 16, 2, 2).permute(0, 4, 2, 3, 1).reshape(OUTPUTS, 8)
@@ -54,7 +57,8 @@ def _product(
     wanted: tl.tensor,
     OUTPUTS: tl.constexpr,
     PACKED: tl.constexpr,
-    FORM: tl.constexpr,
+    AS_STORED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     PROMOTE: tl.constexpr,
 ) -> tl.tensor:
     """fp32 [len(rows), OUTPUTS], for the weights' rows from `first` on, with `gap` rows skipped after half of them.
@@ -66,7 +70,9 @@ def _product(
     rows, real = rows[:, None] * steps, real[:, None]
     total = tl.zeros([OUTPUTS, rows.shape[0]], tl.float32)
     for step in range(tl.where(wanted, steps, 0)):
-        w, w_scales = _load_weights(codes + step * 2048, scales + step * 256, gap, steps, OUTPUTS, FORM)
+        w, w_scales = _load_weights(codes + step * 2048, scales + step * 256, gap, steps, OUTPUTS, AS_STORED)
+        if INTERLEAVED:
+            w = w.reshape(OUTPUTS, 8, 4, 4).permute(0, 1, 3, 2).reshape(OUTPUTS, 128)
         start = total * 0.0 if PROMOTE else total  # Triton 3.6 cannot start from a constant on sm_100
         if PACKED:
             x = tl.load(region(scratch, values_at, tl.uint8) + step * 128 + (rows * 128 + tl.arange(0, 128)), real, 0)
@@ -107,7 +113,8 @@ def mxmoe_gate_up(
     PACKED: tl.constexpr,
     GATE_UP_BIAS: tl.constexpr,
     PLAIN_SWIGLU: tl.constexpr,
-    FORM: tl.constexpr,
+    AS_STORED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
     COLUMNS: tl.constexpr = OUTPUTS // 2
     width, width_pad = width_blocks * 32, tl.cdiv(width_blocks, 8) * 256
@@ -119,7 +126,7 @@ def mxmoe_gate_up(
     first, steps = expert.to(tl.int64) * 2 * width_pad + part * COLUMNS, tl.cdiv(hidden_blocks, 8)
     both = _product(
         codes, scales, first, width_pad - COLUMNS, steps, scratch, x_at, x_scales_at, tokens, real,
-        part * COLUMNS < width, OUTPUTS, PACKED, FORM, CARRY != 0
+        part * COLUMNS < width, OUTPUTS, PACKED, AS_STORED, INTERLEAVED, CARRY != 0
     )  # fmt: skip
     gate, up = both.reshape(TOKENS, 2, COLUMNS).permute(0, 2, 1).split()
     if GATE_UP_BIAS:
@@ -129,10 +136,9 @@ def mxmoe_gate_up(
     h = swiglu(gate, up, alpha, limit, up_offset, PLAIN_SWIGLU).to(tl.bfloat16).to(tl.float32)
 
     BLOCKS: tl.constexpr = COLUMNS // 32
-    block = tl.arange(0, TOKENS * BLOCKS)
-    blocks = (first_row + block // BLOCKS) * (width_pad // 32) + part * BLOCKS + block % BLOCKS
-    h = h.reshape(TOKENS * BLOCKS, 32)
-    store_blocks(h, blocks, block // BLOCKS < count, scratch, h_at, h_scales_at, CARRY, TIES_AWAY, PACKED, FORM)
+    h = h.reshape(TOKENS, BLOCKS, 32)
+    blocks = (rows * (width_pad // 32) + part * BLOCKS)[:, None] + tl.arange(0, BLOCKS)
+    store_blocks(h, blocks, real[:, None], scratch, h_at, h_scales_at, CARRY, TIES_AWAY, PACKED, INTERLEAVED)
 
 
 @triton.jit
@@ -156,7 +162,8 @@ def mxmoe_down(
     PACKED: tl.constexpr,
     DOWN_BIAS: tl.constexpr,
     ATOMIC: tl.constexpr,
-    FORM: tl.constexpr,
+    AS_STORED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
     hidden, hidden_pad = hidden_blocks * 32, tl.cdiv(hidden_blocks, 8) * 256
     expert, first_row, count, part = _tile(scratch, tiles_at, tl.cdiv(hidden, OUTPUTS))
@@ -167,8 +174,9 @@ def mxmoe_down(
     weight = tl.load(weights + slots)
     first, steps = expert.to(tl.int64) * hidden_pad + part * OUTPUTS, tl.cdiv(width_blocks, 8)
     y = _product(
-        codes, scales, first, 0, steps, scratch, h_at, h_scales_at, rows, real, True, OUTPUTS, PACKED, FORM, False
-    )
+        codes, scales, first, 0, steps, scratch, h_at, h_scales_at, rows, real,
+        True, OUTPUTS, PACKED, AS_STORED, INTERLEAVED, False
+    )  # fmt: skip
     columns = part * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
     if DOWN_BIAS:
         y += tl.load(bias + expert * hidden + columns, columns < hidden, 0.0)

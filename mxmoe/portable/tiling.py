@@ -3,36 +3,34 @@
 from typing import NamedTuple
 
 NATIVE_FP4 = ("gfx950", "sm_100", "sm_103", "sm_120")
-LARGE_SHARED_MEMORY = ("sm_90", "sm_100", "sm_103")  # 227 KB a block. Others have 64 KB or more.
+TENSOR_MEMORY = ("sm_100", "sm_103")
+MOST_SLOTS = {16: 12, 32: 40, 64: 72}  # for each tile of tokens but the largest: an expert's mean number of slots
 
 
-class Tile(NamedTuple):
+class Tiling(NamedTuple):
+    tokens: int
     outputs: int  # rows of weights
     warps: int
     stages: int
     registers: int | None = None  # the most of a thread, on NVIDIA
-
-
-class Tiling(NamedTuple):
-    """`form` is how a step's weights are read.
-
-    "rows" gathers them row by row. "as stored" reads runs of memory, which suit AMD's matrix instruction as they are,
-    and so skip shared memory while no two warps need the same rows. "interleaved" also reorders each block's bytes, and
-    the activations to match: a Hopper thread takes every fourth byte, and then finds its four in one word.
-    """
-
-    tokens: int
-    packed: bool  # activations stay FP4, in place of bf16
-    form: str
-    gate_up: Tile
-    down: Tile
+    packed: bool = False  # activations stay FP4, in place of bf16
+    as_stored: bool = True  # weights are read in runs of memory, not row by row
+    # A Hopper thread takes every fourth byte of a block. Reordered, with the activations, its four are one word.
+    interleaved: bool = False
 
 
 def choose_tiling(architecture: str, slots: int, experts: int, quantise: bool) -> Tiling:
-    packed, amd = quantise and architecture in NATIVE_FP4, architecture.startswith("gfx")
-    most = 128 if packed or architecture in LARGE_SHARED_MEMORY else 64
-    tokens = next((size for size in (16, 32, 64) if 5 * slots <= 4 * size * experts), most)
-    form = "interleaved" if architecture == "sm_90" else "as stored" if packed and tokens <= 32 else "rows"
-    stages = 2 if amd or (tokens > 16 and not packed) else 3
-    tile = Tile(128, 8 if tokens > 32 or architecture == "sm_90" else 4, stages)
-    return Tiling(tokens, packed, form, tile, tile._replace(stages=2))
+    tokens = next((size for size, most in MOST_SLOTS.items() if slots <= most * experts), 128)
+    packed, small = quantise and architecture in NATIVE_FP4, tokens <= 32
+    warps = 4 if small else 8
+    if architecture.startswith("gfx"):
+        # As stored, FP4 weights suit the matrix instruction and skip shared memory, unless two warps share rows.
+        return Tiling(tokens if packed else min(tokens, 64), 128, warps, 2, packed=packed, as_stored=packed and small)
+    if packed or architecture in TENSOR_MEMORY:
+        return Tiling(tokens, 128, warps, 3 if packed else 2, packed=packed)
+    # Decoding the weights bounds the rest, and many small programs hide its latency best.
+    if architecture != "sm_90":
+        return Tiling(min(tokens, 32), 128, 4, 2)
+    if small:
+        return Tiling(tokens, 64, warps, 2, registers=128, interleaved=True)
+    return Tiling(tokens, 128, warps, 3, interleaved=True)

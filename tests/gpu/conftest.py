@@ -13,7 +13,7 @@ import mxmoe.layer
 collect_ignore_glob = [] if find_spec("triton") else ["*"]
 
 # The portable backend also runs with the tiles and activation format of a GPU that is not there.
-BACKENDS = ["hopper", "portable", "portable-as-gfx950"]
+BACKENDS = ["hopper", "portable", "portable-as-gfx950", "portable-as-sm_80"]
 if INTERPRETED:
     BACKENDS = [f"portable-as-{architecture}" for architecture in ("gfx950", "sm_80", "sm_90")]
 
@@ -34,6 +34,8 @@ def backend(request):
             pytest.skip("another GPU's tiles need Hopper's shared memory")
         if architecture:
             patch.setattr("mxmoe.portable.backend.architecture", lambda device: architecture)
+        if architecture == "sm_80":
+            patch.setenv("TRITON_OVERRIDE_ARCH", "sm80")  # Ampere's own instructions, which Hopper also runs
         patch.setenv("MXMOE_BACKEND", name)
         _compile_a_share()
         yield

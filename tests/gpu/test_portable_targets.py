@@ -1,7 +1,9 @@
 """The portable backend's own launches, compiled for GPUs that are not there."""
 
+import json
 import re
 from dataclasses import replace
+from itertools import groupby
 
 import pytest
 import torch
@@ -40,12 +42,22 @@ def compiled(monkeypatch, architecture, tokens, rounding, atomic, dtype=torch.bf
     return [launch.kernel.compile(launch.arguments, target) for launch in launches]
 
 
+def assert_reductions_are_safe(text):
+    """Triton 3.6 reduces wrongly if one axis has bits of a warp's or lane's number that are not neighbours."""
+    for name in re.findall(r"\}\) : \(tensor<\w+, (#linear\d*)>\) ->", text):
+        layout = re.search(rf"^{name} = .*lane = (.*), warp = (.*), block", text, re.MULTILINE)
+        for bases in map(json.loads, layout.groups()):
+            runs = [axis for axis, _ in groupby(basis.index(max(basis)) for basis in bases if any(basis))]
+            assert len(runs) == len(set(runs)), layout[0]
+
+
 def assert_sound(kernels, architecture, rounding):
     kilobytes, with_fp4, with_bf16 = TARGETS[architecture]
     assert [kernel.name for kernel in kernels[:3]] == ["mxmoe_prepare", "mxmoe_gate_up", "mxmoe_down"]
     for kernel in kernels:
         text = kernel.asm["amdgcn" if architecture.startswith("gfx") else "ptx"]
         assert kernel.metadata.shared <= kilobytes * 1024
+        assert_reductions_are_safe(kernel.asm["ttgir"])
         if kernel in kernels[1:3]:
             assert re.search(with_fp4 if rounding else with_bf16, text)
         if architecture.startswith("gfx"):
@@ -59,11 +71,11 @@ def batches(architecture, rounding):
 
 
 def each_tiling():
-    """All of gfx950's, and the smallest and largest of the others."""
+    """But only the smallest and largest of NVIDIA's with bf16 activations."""
     for architecture in TARGETS:
         for mode, rounding in (("mxfp4", CONTEST), ("bf16", None)):
             counts = batches(architecture, rounding)
-            for tokens in counts if architecture == "gfx950" else (counts[0], counts[-1]):
+            for tokens in counts if rounding or architecture == "gfx950" else (counts[0], counts[-1]):
                 yield pytest.param(architecture, tokens, rounding, id=f"{architecture}-{mode}-{tokens}")
 
 
