@@ -23,6 +23,7 @@ import mxmoe
 from mxmoe.experts import Packed
 from mxmoe.gpu.pieces import MOST_ATOMIC_CHOICES, PIECE_BYTES, PIECE_TOKENS
 from mxmoe.hopper.tiling import LARGE_FROM
+from mxmoe.portable.tiling import MOST_SLOTS
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -41,12 +42,12 @@ def test_every_token_count_from_0_to_9(mode):
 
 @each_mode
 def test_token_counts_around_the_switches_of_tiles(mode):
-    for slots in sorted({8 * rows + step for rows in (4, 8, 16, 32, 64, LARGE_FROM) for step in (-1, 0, 1)}):
+    for slots in sorted({8 * rows + step for rows in (LARGE_FROM, *MOST_SLOTS.values()) for step in (-1, 0, 1)}):
         assert_correct(routed(layer(FEW), torch.arange(slots, dtype=torch.int32)[:, None] * 3 % 8), mode)
 
 
 @each_mode
-@pytest.mark.parametrize("mean", [LARGE_FROM - 1, 100])
+@pytest.mark.parametrize("mean", [LARGE_FROM - 1, 60, 100])
 def test_experts_with_counts_around_every_tile_size(mean, mode):
     """Empty experts bring the mean down."""
     counts = torch.tensor([size + step for size in (*range(8, 153, 8), 256, 288) for step in (-1, 0, 1)])
