@@ -145,6 +145,7 @@ def granite(name: str, text: Path | None, windows: int, turns: int) -> None:
 def qwen3(layers: int, prefill: tuple[int, ...], batch: tuple[int, ...], turns: int, device: str) -> None:
     """A randomly initialised Qwen3-MoE of real width."""
     torch.manual_seed(0)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which would count as decode time
     config = transformers.AutoConfig.for_model("qwen3_moe", num_hidden_layers=layers, head_dim=128, **QWEN3_30B)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from mxmoe.layer import FLOATS, INTEGERS, refuse_gradients
 
 MAX_EXPERTS = 8192  # a GPU holds one token's logits in the registers of one block
+COUNTING_SORT_WORK = 2**24  # slots times experts. Past it, an H100 is faster with torch's radix sort.
 
 
 class Rule(NamedTuple):
@@ -153,7 +154,7 @@ def sort_tokens(ids: Tensor, num_experts: int) -> SortedSlots:
         raise TypeError(f"ids must be int32 or int64, got {ids.dtype}")
     if num_experts < 1 or ids.numel() > 2**30:
         raise ValueError(f"expected 1 or more experts and at most 2^30 slots, got {num_experts} and {ids.numel()}")
-    if ids.is_cuda and not torch.compiler.is_compiling():
+    if ids.is_cuda and ids.numel() * num_experts <= COUNTING_SORT_WORK and not torch.compiler.is_compiling():
         from mxmoe.gpu.topk import sort_slots
 
         return sort_slots(ids, num_experts)
