@@ -1,5 +1,7 @@
 """The command line. It imports little, so that `--help` and `board` start at once and workers start before torch."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -171,6 +173,7 @@ def doctor() -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # spares the collection of all of torch's objects at exit
     word = sys.argv[1] if sys.argv[1:] else ""
     is_ours = word.startswith("-") or word in (*cli.commands, *BOARD_COMMANDS)
     if word in MODES or (os.environ.get("POPCORN_FD") and not is_ours):
