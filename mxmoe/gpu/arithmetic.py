@@ -1,4 +1,4 @@
-"""The layer's elementwise arithmetic, for Triton and Gluon kernels alike. `mxmoe.formats` defines the rounding rules."""
+"""Elementwise arithmetic, for Triton and Gluon kernels alike. `mxmoe.formats` defines the rounding rules."""
 
 import triton
 import triton.language as tl

@@ -21,15 +21,18 @@ def sort_expert(
     """Place one expert's slots, and return how many it has."""
     lanes = tl.arange(0, CHUNK)
     earlier = tl.zeros([CHUNK], tl.int32)
-    for first in range(0, slots, CHUNK):
-        chosen = tl.load(ids + first + lanes, first + lanes < slots, -1)
-        earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
+    for first in range(0, slots, 3 * CHUNK):
+        for more in tl.static_range(0, 3 * CHUNK, CHUNK):  # loads that wait together
+            chosen = tl.load(ids + first + more + lanes, first + more + lanes < slots, -1)
+            earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
     start = tl.sum(earlier)
     row = start + 0
+    # Each column is a run of consecutive slots within one thread, so that only the runs' totals are scanned.
+    runs = tl.arange(0, 8)[:, None] + tl.arange(0, CHUNK // 8)[None, :] * 8
+    coming = tl.load(ids + runs, runs < slots, -1)
     for first in range(0, slots, CHUNK):
-        # Each column is a run of consecutive slots within one thread, so that only the runs' totals are scanned.
-        slot = first + tl.arange(0, 8)[:, None] + tl.arange(0, CHUNK // 8)[None, :] * 8
-        mine = (tl.load(ids + slot, slot < slots, -1) == expert).to(tl.int32)
+        slot, mine = first + runs, (coming == expert).to(tl.int32)
+        coming = tl.load(ids + slot + CHUNK, slot + CHUNK < slots, -1)
         totals = tl.sum(mine, 0)
         ranks = (tl.cumsum(totals, 0) - totals)[None, :] + tl.cumsum(mine, 0) - 1
         tl.store(slot_of_row + row + ranks, slot, mine != 0)

@@ -10,14 +10,16 @@ from mxmoe.experts import PLAIN_SWIGLU, Experts
 from mxmoe.formats import Rounding
 from mxmoe.gpu.combine import combine_launch
 from mxmoe.gpu.launch import Kernel, Launch
-from mxmoe.gpu.pieces import carve, run_in_pieces
+from mxmoe.gpu.pieces import MOST_ATOMIC_CHOICES, carve, run_in_pieces
 from mxmoe.hopper.kernel import mxmoe_experts
 from mxmoe.hopper.prepare import mxmoe_prepare
-from mxmoe.hopper.tiling import Config, Features, configure
+from mxmoe.hopper.tiling import Config, Features, active_share, configure, likely_variants
 from mxmoe.shuffle import round_up
 
 OUT_BYTES_IN_L2 = 24 << 20  # a larger result is added to by columns, so that the part being added to stays in L2
-DEV = dict(early=0, piece=4096)
+EARLY_STAGES = 2  # of each first product, which the sort asks L2 for while the memory has nothing else to do
+EARLY_INPUTS = 1 << 21  # a larger batch keeps the memory busy by itself
+LONG_INPUTS = 1536  # of all blocks of a down product together
 
 
 class _Plan(NamedTuple):
@@ -40,7 +42,7 @@ def multiprocessors(device: torch.device) -> int:
 @cache
 def _prepare_kernel(config: Config, piece: int, *variant: object) -> Kernel:
     constants = {"PIECE": piece, "QUANTISE": config.quantise, "CARRY": config.carry, "TIES_AWAY": config.ties_away}
-    return Kernel(mxmoe_prepare, constants | {"INT8": config.int8, "ZERO_OUT": config.atomic}, num_warps=8)
+    return Kernel(mxmoe_prepare, constants | {"INT8": config.int8, "ZERO_OUT": config.atomic}, num_warps=8, maxnreg=64)
 
 
 @cache
@@ -54,9 +56,9 @@ def _plan(
 ) -> _Plan:
     tokens, top_k, experts, hidden, width = shape
     slots, hidden_pad, columns, programs = tokens * top_k, round_up(hidden), -(-width // 128), multiprocessors(device)
-    config = configure(slots, experts, width, features)
+    config = configure(slots, experts, hidden, width, features)
     counters = 1 + programs * config.subtiles + experts + slots // config.tile
-    (*shared_starts, h_at, partials_at, rows_at), scratch_bytes = carve(
+    (*shared_starts, h_at, partials_at, nowhere_at, rows_at), scratch_bytes = carve(
         tokens * hidden_pad * 2,
         tokens * hidden_pad * config.int8,
         tokens * 4,
@@ -66,19 +68,31 @@ def _plan(
         counters * 4,
         slots * round_up(width) * 2,
         programs * config.partial_rows * 1024,
+        512,
         0 if features.atomic else slots * hidden * 2,
     )
     # The int8 route needs a token's largest scale, and so the whole token in one program.
-    piece = 1 << (hidden_pad - 1).bit_length() if config.int8 else DEV["piece"] if tokens > 64 else 2048
-    first_early = max(0, experts - int(programs / columns / (1 - (1 - 1 / experts) ** slots))) if DEV["early"] else experts
+    piece = 1 << (hidden_pad - 1).bit_length() if config.int8 else 4096 if tokens > 64 else 2048
+    first_early = experts
+    if tokens * hidden <= EARLY_INPUTS and not config.int8:
+        first_early -= int(programs / columns / active_share(slots, experts))
+    early = first_early, min(EARLY_STAGES, hidden_pad // 256) * 2048
+
     by_columns = features.atomic and tokens * hidden * 2 > OUT_BYTES_IN_L2
+    long_blocks = LONG_INPUTS // (columns * 128)
+    if by_columns:
+        long_blocks = min(long_blocks, OUT_BYTES_IN_L2 // 2 // (tokens * 512))
+    most_down_parts = min(MOST_ATOMIC_CHOICES // top_k, width // 512) if features.atomic and not by_columns else 1
+    scouts = likely_variants(config, slots, experts)
+    rehearsals = sum(variant << 5 * i for i, variant in enumerate(scouts))
+    schedule = int(by_columns), max(long_blocks, 1), most_down_parts, len(scouts), rehearsals
     return _Plan(
         _prepare_kernel(config, piece, dtypes, device),
         experts + experts * columns * config.int8 + tokens * -(-hidden_pad // piece),
-        (*shared_starts, counters, slots, experts, hidden // 32, columns, first_early, min(DEV["early"], hidden_pad // 256) * 2048),
+        (*shared_starts, counters, slots, experts, hidden // 32, columns, *early),
         _main_kernel(config, dtypes[0], device),
         programs,
-        (*shared_starts, h_at, partials_at, rows_at, experts, top_k, hidden, width, int(by_columns)),
+        (*shared_starts, h_at, partials_at, nowhere_at, rows_at, experts, top_k, hidden, width, *schedule),
         rows_at,
         scratch_bytes,
     )

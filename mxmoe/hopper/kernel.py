@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from mxmoe.gpu.launch import region
 from mxmoe.hopper.loader import run_loader
 from mxmoe.hopper.multiplier import run_multipliers
-from mxmoe.hopper.ptx import barrier_init, shared_base, store_shared, thread_index
+from mxmoe.hopper.ptx import barrier_init, shared_base, thread_index
 from mxmoe.hopper.ring import LOADERS, MULTIPLIERS, Layer
 
 
@@ -30,12 +30,17 @@ def mxmoe_experts(
     counters_at: gl.tensor,
     h_at: gl.tensor,
     partials_at: gl.tensor,
+    nowhere_at: gl.tensor,
     rows_at: gl.tensor,
     experts: gl.tensor,
     top_k: gl.tensor,
     hidden: gl.tensor,
     width: gl.tensor,
     by_columns: gl.tensor,
+    long_blocks: gl.tensor,
+    most_down_parts: gl.tensor,
+    scouts: gl.tensor,
+    rehearsals: gl.tensor,
     alpha: gl.tensor,
     limit: gl.tensor,
     up_offset: gl.tensor,
@@ -53,14 +58,14 @@ def mxmoe_experts(
         region(scratch, offsets_at, gl.int32),
         weights,
         out if C.atomic else region(scratch, rows_at, gl.bfloat16),
+        region(scratch, nowhere_at, gl.bfloat16),
         gate_up, gate_up_scales, gate_up_bias, down, down_scales, down_bias,
-        experts, top_k, hidden, width, by_columns, alpha, limit, up_offset,
+        experts, top_k, hidden, width, by_columns, long_blocks, most_down_parts,
+        scouts, rehearsals, alpha, limit, up_offset,
     )  # fmt: skip
     memory = gl.allocate_shared_memory(gl.int32, [C.shared_bytes // 256, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     base, thread = shared_base(), thread_index()
     arrivals = gl.where(thread & 1 == 0, LOADERS, MULTIPLIERS // 32)
     barrier_init(base + C.barriers_at + thread * 8, arrivals, thread < 16)
-    if C.trace:
-        store_shared(base + C.plan_at + 56 + thread * 4, 0, thread < 2)
     gl.warp_specialize([(run_multipliers, (layer, base, C)), (run_loader, (layer, base, C))], [4], [C.loader_registers])
     memory._keep_alive()

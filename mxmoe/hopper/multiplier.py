@@ -6,7 +6,7 @@ The code that runs is kept short, and both products share it: with a cold L2, 4 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxmoe.hopper.activation import as_float, finish_staged, meet_other_parts, stage_sums
+from mxmoe.hopper.activation import as_float, finish_staged, h_target, meet_other_parts, stage_sums
 from mxmoe.hopper.product import added, multiply_block, reader, release
 from mxmoe.hopper.ptx import (
     add_release,
@@ -33,6 +33,7 @@ from mxmoe.hopper.ring import (
     KIND,
     MULTIPLIER_BARRIER,
     MULTIPLIERS,
+    PART,
     PARTS,
     TILE,
     TURN_BARRIERS,
@@ -43,32 +44,37 @@ from mxmoe.hopper.ring import (
     stage_bytes,
     task_address,
 )
-from mxmoe.hopper.trace import mark
+
+TURNS_FROM = gl.constexpr(16)  # tokens
 
 
 @gluon.jit
-def _add_to_result(layer: Layer, sums: gl.tuple, task: gl.tensor, block: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> None:
+def _add_to_result(
+    layer: Layer, sums: gl.tuple, task: gl.tensor, block: gl.tensor, V: gl.constexpr, C: gl.constexpr
+) -> None:
     """The end of a down product: bias, routing weight, and four columns of each token straight from registers."""
     TOKENS: gl.constexpr = V.tokens
     thread = thread_index()
     column = block * 256 + (thread & -4)
     # The way to L2 limits this part. The warpgroups take turns at it, so that each multiplies while the other adds.
-    if TOKENS >= C.turns_from:
+    if TOKENS >= TURNS_FROM:
         sync_threads(TURN_BARRIERS + (thread >> 7), MULTIPLIERS)
     if any_lane(column < layer.hidden):
+        out = gl.where(load_shared(task + TILE) < 0, layer.nowhere, layer.out) + column
         if C.down_bias:
-            bias = load_global_4(layer.down_bias + load_shared(task + EXPERT) * layer.hidden + column, True)
+            at = layer.down_bias + load_shared(task + EXPERT) * layer.hidden + column
+            bias = load_global_4(at, load_shared(task + PART) == 0)
         for c in gl.static_range(TOKENS // 8):
             entries = load_shared_4(task + ENTRIES + (thread & 3) * 16 + c * 64)
             for t in gl.static_range(2):
-                y = sums[0][4 * c + t], sums[0][4 * c + t + 2], sums[1][4 * c + t], sums[1][4 * c + t + 2]
+                y = [sums[row // 2][4 * c + row % 2 * 2 + t] for row in (0, 1, 2, 3)]
                 if C.down_bias:
                     y = added(y, [as_float(word) for word in bias])
                 y = [value * as_float(entries[2 * t + 1]) for value in y]
                 words = pack_bf16x2(y[0], y[1]), pack_bf16x2(y[2], y[3])
                 exists = True if 8 * c < V.surely else entries[2 * t] >= 0  # a condition costs a branch
-                store_global_2(advance(layer.out + column, entries[2 * t], 2), words, exists, C.atomic)
-    if TOKENS >= C.turns_from:
+                store_global_2(advance(out, entries[2 * t], 2), words, exists, C.atomic)
+    if TOKENS >= TURNS_FROM:
         signal_threads(TURN_BARRIERS + 1 - (thread >> 7), MULTIPLIERS)
 
 
@@ -76,29 +82,24 @@ def _add_to_result(layer: Layer, sums: gl.tuple, task: gl.tensor, block: gl.tens
 def _run_task(layer: Layer, ring: gl.tuple, task: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> gl.tuple:
     """Returns the ring, and the stage in which sums still wait to be finished, or 0."""
     thread, staged = thread_index(), 0
-    if V.int8:
-        is_down = gl.to_tensor(False)
-    elif V.tokens > C.bf16_tile:
-        is_down = gl.to_tensor(True)
-    else:
-        is_down = load_shared(task + KIND) == DOWN
-    read, block, more = reader(task, thread, is_down, V, C), 0, True
+    is_down = load_shared(task + KIND) == DOWN if V.down and V.gate_up else gl.to_tensor(V.down)
+    read, block, more = reader(task, thread, is_down, V), 0, True
     while more:
         dont_unroll()
         sums, ring = multiply_block(ring, read, thread, is_down, V, C)
-        mark(layer, 2, task, thread == 0, C)
-        if not V.int8 and is_down:
+        if V.down and is_down:
             _add_to_result(layer, sums, task, load_shared(task + BLOCK_INDEX) + block, V, C)
-        elif V.int8 or V.tokens <= C.bf16_tile:
-            stage = ring[0] + ring[2] - stage_bytes(read.halves, V.tokens, V.int8)
+        elif V.gate_up:
+            stage = ring[0] + ring[2] - stage_bytes(V.halves, V.tokens, V.int8)
             if V.tokens <= 32:
                 stage_sums(sums, stage, 0, thread_index())
                 staged = stage
             else:
-                for first in range(0, load_shared(task + COUNT), 32):
+                target = h_target(layer, task, thread_index(), C)
+                for first in range(0, gl.maximum(target.count, 1), 32):
                     dont_unroll()
                     stage_sums(sums, stage, first, thread_index())
-                    finish_staged(layer, stage, task, first, thread_index(), C)
+                    finish_staged(layer, stage, target, first, thread_index(), C)
         block += 1
         more = is_down & (block < load_shared(task + BLOCK_COUNT))
     return ring, staged
@@ -106,7 +107,13 @@ def _run_task(layer: Layer, ring: gl.tuple, task: gl.tensor, V: gl.constexpr, C:
 
 @gluon.jit
 def _run_variant(
-    layer: Layer, ring: gl.tuple, task: gl.tensor, variant: gl.tensor, LOW: gl.constexpr, HIGH: gl.constexpr, C: gl.constexpr
+    layer: Layer,
+    ring: gl.tuple,
+    task: gl.tensor,
+    variant: gl.tensor,
+    LOW: gl.constexpr,
+    HIGH: gl.constexpr,
+    C: gl.constexpr,
 ) -> gl.tuple:
     """Find the task's code by bisection."""
     MIDDLE: gl.constexpr = (LOW + HIGH) // 2
@@ -129,21 +136,19 @@ def run_multipliers(layer: Layer, base: gl.tensor, C: gl.constexpr) -> None:
     variant = load_shared(task_address(base, number, C) + VARIANT)
     while variant >= 0:
         task = task_address(base, number, C)
-        mark(layer, 1, task, thread_index() == 0, C)
         ring, staged = _run_variant(layer, (base, stage, offset), task, variant, 0, len(C.variants), C)
         number, stage, offset = number + 1, ring[1], ring[2]
         if load_shared(task + KIND) != DOWN:
             thread = thread_index()
             if staged != 0:
-                finish_staged(layer, staged, task, 0, thread, C)
+                finish_staged(layer, staged, h_target(layer, task, thread, C), 0, thread, C)
             sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
             release(base, stage - 1, thread, True, C)
             has_h = load_shared(task + PARTS) == 1
-            if not has_h:
+            if not has_h or load_shared(task + TILE) < 0:
                 has_h = meet_other_parts(layer, task, thread, C)
             counter = finished_counter(layer, load_shared(task + TILE), C)
             add_release(counter, load_shared(task + COUNT), has_h & (thread == MULTIPLIERS - 1))
-        mark(layer, 3, task, thread_index() == 0, C)
         await_full(base, stage, C)
         variant = load_shared(task_address(base, number, C) + VARIANT)
     if warpgroup() == 0:

@@ -1,6 +1,7 @@
 """Everything before the first product, in one launch of three kinds of program.
 
-One for each expert sorts. On the int8 route, one for each 128 columns of each expert's h reads those weights' scales.
+One for each expert sorts, and asks L2 for the first weights that will be needed.
+On the int8 route, one for each 128 columns of each expert's h reads those weights' scales.
 The others each take a piece of a token: quantise it, write it in the decoders' order, and zero its part of the result.
 
 Doubled, FP4 values are integers up to 12, so int8 holds them exactly under four neighbouring scales. Bounds on those
@@ -21,9 +22,7 @@ HIGHEST_TOP = tl.constexpr(170)
 @triton.jit
 def _widen(most: tl.tensor, least: tl.tensor, pairs: tl.tensor) -> tl.tuple:
     """Track the largest high byte of two 16-bit lanes, and the least but one, so that 0 wraps to 255."""
-    text: tl.constexpr = (
-        "{ .reg .b32 less; max.u16x2 $0, $2, $4; add.u16x2 less, $4, $5; min.u16x2 $1, $3, less; }"
-    )
+    text: tl.constexpr = "{ .reg .b32 less; max.u16x2 $0, $2, $4; add.u16x2 less, $4, $5; min.u16x2 $1, $3, less; }"
     operands = [most, least, pairs, 0xFF00FF00 - 2**32]
     return tl.inline_asm_elementwise(text, "=r,=r,r,r,r,r", operands, (tl.int32, tl.int32), True, 1)
 
@@ -39,7 +38,9 @@ def _int8_base(scales: tl.tensor, hidden_pad: tl.tensor, width_pad: tl.tensor) -
     for first in range(0, hidden_pad, 4096):
         for i in tl.static_range(8):
             at = first + i // 2 * 1024 + lanes
-            pairs = tl.load(words + i % 2 * width_pad * hidden_pad // 128 + at, at < hidden_pad, 0, eviction_policy="evict_first")
+            pairs = tl.load(
+                words + i % 2 * width_pad * hidden_pad // 128 + at, at < hidden_pad, 0, eviction_policy="evict_first"
+            )
             most, least = _widen(most, least, pairs)
             most, least = _widen(most, least, pairs << 8)
     top = tl.max(tl.maximum(most >> 8 & 255, most >> 24 & 255))
@@ -49,6 +50,7 @@ def _int8_base(scales: tl.tensor, hidden_pad: tl.tensor, width_pad: tl.tensor) -
 
 @triton.jit
 def _prefetch(start: tl.tensor, pitch: tl.tensor, count: tl.tensor, size: tl.tensor) -> None:
+    """Ask L2 for `count` runs of `size` bytes. A warp issues its lanes' one by one, so neighbours go to other warps."""
     text: tl.constexpr = """{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;
         @$3 cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, policy; }"""
     for first in range(0, count, 256):
@@ -121,7 +123,8 @@ def mxmoe_prepare(
                 top = tl.max(tl.where(largest == 0, -1, scales))
                 top = tl.where(top < 0, 127, top)
                 exact = tl.min(tl.where(largest == 0, top, scales)) >= top - 3
-                tl.store(region(scratch, x_scale_at, tl.int32) + token, tl.where(exact & (top >= LOWEST_TOP) & (top <= HIGHEST_TOP), top, -1))
+                exact &= (top >= LOWEST_TOP) & (top <= HIGHEST_TOP)
+                tl.store(region(scratch, x_scale_at, tl.int32) + token, tl.where(exact, top, -1))
                 # Adding 1.5 * 2^23 leaves a whole number in the low bits.
                 whole = steps * power_of_two(tl.maximum(scales - top, -4) + 131)[:, None] + 12582912.0
                 whole = whole.to(tl.int32, bitcast=True).to(tl.int8).reshape(PIECE // 128, 4, 4, 2, 4)

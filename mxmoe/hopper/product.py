@@ -1,8 +1,6 @@
 """The multipliers' inner loop: decode 256 rows of weights in registers, and multiply them with a tile of tokens.
 
-A thread holds 4 rows. Of every 128 inputs it holds one block of each row: 16 bytes, and one scale. The order of inputs
-within a product is free, so the activations come in the order in which the decoders emit weights. With input
-32 * block + 8 * word + 4 * a + b, that is (word, b, block, a) for bf16 and (word, a, block, b) for int8.
+A thread holds 4 rows. Of every 128 inputs it holds one block of each row: 16 bytes, and one scale.
 
 The sums are two tuples, for the thread's rows 0, 1 and 2, 3. In each, element 4 * c + 2 * r + t belongs to row r of the
 two and token 8 * c + 2 * (lane % 4) + t. For gate/up, rows 0, 1 are gate and 2, 3 are up, of columns
@@ -14,6 +12,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from mxmoe.hopper.decode import SIGN_BITS, decode_bf16, decode_bf16_at_any_scale, decode_int8
 from mxmoe.hopper.ptx import (
     any_lane,
     barrier_arrive,
@@ -21,12 +20,7 @@ from mxmoe.hopper.ptx import (
     dont_unroll,
     load_shared,
     load_shared_4,
-    multiply_add,
-    multiply_bf16x2,
     pin,
-    select_bits,
-    shift_left,
-    show_shared_to_tensor_cores,
     wgmma,
     wgmma_begin,
     wgmma_commit,
@@ -35,18 +29,15 @@ from mxmoe.hopper.ptx import (
 from mxmoe.hopper.ring import (
     BLOCK_COUNT,
     CODES_AT,
-    HALVES,
     HALF_BYTES,
+    HALVES,
     INT8_BASE,
-    STEPS,
     await_full,
     empty_barrier,
     place,
     stage_bytes,
     swizzle,
 )
-
-SIGN_BITS = gl.constexpr(0x80808080 - 2**32)
 
 
 class Reader(NamedTuple):
@@ -56,15 +47,23 @@ class Reader(NamedTuple):
     scales: gl.tuple  # of the scale words of rows 0, 1 and of rows 2, 3
     selector: gl.tensor  # takes the first half's byte from such a word
     all_scales: gl.tuple  # its share of the warpgroup's scales
-    steps: gl.tensor
-    halves: gl.tensor
-    lowest: gl.tensor
+    halves: gl.tensor  # of a block of outputs
+    lowest: gl.tensor  # scale byte, for int8
     minus_one: gl.tensor
+
+
+class Half(NamedTuple):
+    """128 inputs of a stage."""
+
+    codes: gl.tuple  # four words of each row
+    words: gl.tuple  # each row's scale word
+    selector: gl.tensor
+    b: gl.tensor  # the activations' address, in wgmma's units of 16 bytes
 
 
 @gluon.jit
 def repeated(value: gl.tensor, TIMES: gl.constexpr) -> gl.tuple:
-    values = (value,)
+    values: gl.tuple = (value,)
     for _ in gl.static_range(TIMES - 1):
         values += (value,)
     return values
@@ -72,31 +71,10 @@ def repeated(value: gl.tensor, TIMES: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def added(a: gl.tuple, b: gl.tuple) -> gl.tuple:
-    total = ()
+    total: gl.tuple = ()
     for i in gl.static_range(len(a)):
         total += (a[i] + b[i],)
     return total
-
-
-@gluon.jit
-def _decode_bf16(word: gl.tensor, factor: gl.tensor) -> gl.tuple:
-    """Eight weights. With its sign at bit 15 and its other bits at 8 to 6, a code is a bf16 worth 2^-126 of it."""
-    low = select_bits(word << 8, word << 2, 0x88008800 - 2**32)
-    high = select_bits(word, word >> 6, 0x88008800 - 2**32)
-    return [multiply_bf16x2(pair & (0x81C081C0 - 2**32), factor) for pair in (low << 4, low, high << 4, high)]
-
-
-@gluon.jit
-def _signed_bytes(codes: gl.tensor, flipped: gl.tensor, table: gl.tuple) -> gl.tensor:
-    negated = multiply_add(table[2], byte_permute(table[0], table[1], flipped), SIGN_BITS) ^ SIGN_BITS  # they take the borrows
-    return negated | byte_permute(table[0], table[1], codes)
-
-
-@gluon.jit
-def _decode_int8(word: gl.tensor, table: gl.tuple) -> gl.tuple:
-    """Eight weights. A lookup gives zero for a code whose top bit is set, so one finds the positive ones."""
-    flipped = word ^ (0x88888888 - 2**32)
-    return _signed_bytes(word, flipped, table), _signed_bytes(word >> 16, flipped >> 16, table)
 
 
 @gluon.jit
@@ -107,8 +85,10 @@ def _multiply_32(sums: gl.tuple, a: gl.tuple, b: gl.tensor, keep: gl.tensor) -> 
     a = pin(a)
     wgmma_begin()
     for i in gl.static_range(0, ROW, 2):
-        first = wgmma(first, (a[i], a[i + ROW], a[i + 1], a[i + ROW + 1]), b + i, True if i else keep)
-        second = wgmma(second, (a[i + 2 * ROW], a[i + 3 * ROW], a[i + 2 * ROW + 1], a[i + 3 * ROW + 1]), b + i, True if i else keep)
+        first = wgmma(first, (a[i], a[i + ROW], a[i + 1], a[i + ROW + 1]), b + i, keep | (i > 0))
+        second = wgmma(
+            second, (a[i + 2 * ROW], a[i + 3 * ROW], a[i + 2 * ROW + 1], a[i + 3 * ROW + 1]), b + i, keep | (i > 0)
+        )
     wgmma_commit()
     return first, second
 
@@ -120,48 +100,60 @@ def _finished(sums: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _multiply_128(
-    sums: gl.tuple, half: gl.tensor, words: gl.tuple, selector: gl.tensor, b: gl.tensor, keep: gl.tensor, read: Reader, V: gl.constexpr, C: gl.constexpr
-) -> gl.tuple:
-    codes = [load_shared_4(half + at) for at in read.codes]
-    scales = [byte_permute(word, 0, selector) - read.lowest for word in words]
+def _multiply_128(sums: gl.tuple, half: Half, read: Reader, KEEP: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    scales = [byte_permute(word, 0, half.selector) - read.lowest for word in half.words]
     for i in gl.static_range(4):
         a = ()
         for row in gl.static_range(4):
-            if V.int8:
-                table = shift_left(0x03020100, scales[row]), shift_left(0x0C080604, scales[row]), read.minus_one if C.offload else -1
-                a += _decode_int8(codes[row][i], table)
-            else:
-                a += _decode_bf16(codes[row][i], (scales[row] + 126) * 0x800080)
-        sums = _multiply_32(sums, a, b + (i * 2 if V.int8 else i // 2 * V.tokens * 8 + i % 2 * 4), True if i else keep)
+            word = half.codes[row][i]
+            a += decode_int8(word, scales[row], read.minus_one) if V.int8 else decode_bf16(word, scales[row])
+        sums = _multiply_32(sums, a, half.b + (i * 2 if V.int8 else i // 2 * V.tokens * 8 + i % 2 * 4), KEEP or i > 0)
     return sums
 
 
 @gluon.jit
-def _multiply_with_huge_scales(
-    sums: gl.tuple, codes_at: gl.tuple, words: gl.tuple, selector: gl.tensor, b: gl.tensor, halves: gl.tensor, keep: gl.tensor
+def _multiply_stage(
+    sums: gl.tuple,
+    stage: gl.tensor,
+    first: Half,
+    halves: gl.tensor,
+    read: Reader,
+    KEEP: gl.constexpr,
+    V: gl.constexpr,
+    C: gl.constexpr,
 ) -> gl.tuple:
-    """The slow way through a stage: no bf16 holds 2^126 times such a scale, so it takes two multiplications."""
+    # Each arm ends its own products: with some running across a branch, ptxas gives up and runs all one by one.
+    if V.halves == 1 or (C.odd and halves == 1):
+        sums = _finished(_multiply_128(sums, first, read, KEEP, V))
+    else:
+        sums = _multiply_128(sums, first, read, KEEP, V)
+        codes = [load_shared_4(stage + HALF_BYTES + at) for at in read.codes]
+        second = Half(codes, first.words, first.selector + 2, first.b + V.tokens * (8 if V.int8 else 16))
+        sums = _finished(_multiply_128(sums, second, read, True, V))
+    return sums
+
+
+@gluon.jit
+def _multiply_stage_slowly(
+    sums: gl.tuple, stage: gl.tensor, first: Half, halves: gl.tensor, read: Reader, KEEP: gl.constexpr
+) -> gl.tuple:
+    """For a stage with huge scales."""
     TOKENS: gl.constexpr = 2 * len(sums[0])
-    i, more = halves * 0, True
+    i, more = 0, True
     while more:
         dont_unroll()
         a = ()
         for row in gl.static_range(4):
-            scale = byte_permute(words[row], 0, selector + (i >> 2) * 2)
-            factor = gl.where((scale + 1) & 254 == 0, scale * 0x800080 | 0x400040, scale * 0x800080)
-            values = _decode_bf16(load_shared(codes_at[row] + (i >> 2) * HALF_BYTES + (i & 3) * 4), 253 * 0x800080)
-            a += [multiply_bf16x2(value, factor) for value in values]
-        sums = _finished(_multiply_32(sums, a, b + (i >> 1) * TOKENS * 8 + (i & 1) * 4, (i > 0) | keep))
+            word = load_shared(stage + read.codes[row] + (i >> 2) * HALF_BYTES + (i & 3) * 4)
+            a += decode_bf16_at_any_scale(word, byte_permute(first.words[row], 0, first.selector + (i >> 2) * 2))
+        sums = _finished(_multiply_32(sums, a, first.b + (i >> 1) * TOKENS * 8 + (i & 1) * 4, (i > 0) | KEEP))
         i += 1
         more = i < 4 * halves
     return sums
 
 
 @gluon.jit
-def reader(task: gl.tensor, thread: gl.tensor, is_down: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> Reader:
-    INT8: gl.constexpr = V.int8
-    HALVES_VARY: gl.constexpr = C.odd_width and not INT8 and V.tokens <= C.long_to
+def reader(task: gl.tensor, thread: gl.tensor, is_down: gl.tensor, V: gl.constexpr) -> Reader:
     warp, lane_row, block = thread >> 5, thread >> 2 & 7, thread & 3
     first = (warp * 16 + lane_row * 2) << is_down.to(gl.int32)
     codes = CODES_AT + (first >> 4) * 1024 + block * 256 + ((first & 15) * 16 ^ swizzle(block))
@@ -173,11 +165,9 @@ def reader(task: gl.tensor, thread: gl.tensor, is_down: gl.tensor, V: gl.constex
         (scales, scales + gl.where(is_down, 8, 1024)),
         0x4440 + (first >> 4 & 1),
         (all_scales, all_scales + gl.where(is_down, 512, 1024)),
-        load_shared(task + STEPS),
-        load_shared(task + HALVES) if HALVES_VARY else gl.to_tensor(2 if INT8 or V.tokens <= C.long_to else 1),
-        load_shared(task + INT8_BASE) if INT8 else gl.to_tensor(0),
-        # Known to be -1, but not to the compiler, which would subtract in the integer unit that the lookups fill.
-        -load_shared(task + BLOCK_COUNT) if INT8 else gl.to_tensor(0),
+        load_shared(task + HALVES),
+        load_shared(task + INT8_BASE) if V.int8 else gl.to_tensor(0),
+        -load_shared(task + BLOCK_COUNT) if V.int8 else gl.to_tensor(0),
     )
 
 
@@ -202,34 +192,36 @@ def multiply_block(
     `ring` is shared memory's base, the next stage's number, and the offset at which the last one ends.
     """
     base, number, offset = ring
-    INT8: gl.constexpr = V.int8
     # Tensor cores truncate their sums. Over thousands of inputs that would flip codes of the requantised h.
-    PROMOTE: gl.constexpr = C.quantise and not INT8 and V.tokens <= C.bf16_tile
-    LONG: gl.constexpr = INT8 or V.tokens <= C.long_to
-    size = stage_bytes(read.halves, V.tokens, INT8)
-    zeros = repeated(gl.to_tensor(0 if INT8 else 0.0), V.tokens // 2)
+    PROMOTE: gl.constexpr = C.quantise and V.gate_up and not V.int8
+    size = stage_bytes(V.halves, V.tokens, V.int8)
+    zeros = repeated(gl.to_tensor(0 if V.int8 else 0.0), V.tokens // 2)
     sums, totals = (pin(zeros), pin(zeros)), (zeros, zeros)
-    step, more = read.steps * 0, True
+    half, more = 0, True
     while more:
         dont_unroll()
         offset = place(offset, size, C)
         stage = base + offset
         await_full(base, number, C)
-        if C.fence:
-            show_shared_to_tensor_cores()
-        words = [load_shared(stage + at) for at in (read.scales[0], read.scales[0] + 4, read.scales[1], read.scales[1] + 4)]
-        selector = read.selector + (step * read.halves & 1) * 2
-        b = (stage + CODES_AT + read.halves * HALF_BYTES) >> 4 & 0x3FFF
-        if not INT8 and _has_huge_scales(stage, read):
-            sums = _multiply_with_huge_scales(sums, [stage + at for at in read.codes], words, selector, b, read.halves, not PROMOTE)
-        elif not LONG or (C.odd_width and not INT8 and read.halves == 1):
-            sums = _finished(_multiply_128(sums, stage, words, selector, b, not PROMOTE, read, V, C))
+        words = [load_shared(stage + read.scales[row // 2] + row % 2 * 4) for row in (0, 1, 2, 3)]
+        first = Half(
+            [load_shared_4(stage + at) for at in read.codes],
+            words,
+            read.selector + (half & 1) * 2,
+            (stage + CODES_AT + V.halves * HALF_BYTES) >> 4 & 0x3FFF,
+        )
+        halves = gl.minimum(read.halves - half, V.halves) if C.odd else gl.to_tensor(V.halves)
+        if PROMOTE:  # The sums start anew, so a stage can be done again, and need not wait to hear whether to.
+            is_huge = _has_huge_scales(stage, read)
+            sums = _multiply_stage(sums, stage, first, halves, read, False, V, C)
+            if is_huge:
+                sums = _multiply_stage_slowly(sums, stage, first, halves, read, False)
+        elif not V.int8 and _has_huge_scales(stage, read):
+            sums = _multiply_stage_slowly(sums, stage, first, halves, read, True)
         else:
-            sums = _multiply_128(sums, stage, words, selector, b, not PROMOTE, read, V, C)
-            b += V.tokens * (8 if INT8 else 16)
-            sums = _finished(_multiply_128(sums, stage + HALF_BYTES, words, selector + 2, b, True, read, V, C))
-        step += 1
-        more = step < read.steps
+            sums = _multiply_stage(sums, stage, first, halves, read, True, V, C)
+        half += V.halves
+        more = half < read.halves
         release(base, number, thread, more | is_down, C)
         if PROMOTE:
             totals = added(totals[0], sums[0]), added(totals[1], sums[1])

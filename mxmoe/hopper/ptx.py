@@ -2,6 +2,9 @@
 
 The layer's kernel is written for one thread, as CUDA is: its scalars differ from thread to thread. Shared memory is
 addressed in bytes, by int32, and global memory by pointers.
+
+The compiler does not know that barriers, votes and wgmma need whole warps, and may copy them into both arms of a
+branch. So no `if` or loop may part the lanes of a warp: that is what the `when` arguments are for.
 """
 
 from triton.experimental import gluon
@@ -71,12 +74,14 @@ def reciprocal(x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def select_bits(ones: gl.tensor, zeros: gl.tensor, MASK: gl.constexpr) -> gl.tensor:
     """Bits of the first where MASK has ones, and of the second elsewhere."""
-    return gl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,n", (ones, zeros, MASK), gl.int32, True, 1)
+    return gl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,n", (ones, zeros, MASK), gl.int32, True, 1
+    )
 
 
 @gluon.jit
 def byte_permute(low: gl.tensor, high: gl.tensor, selectors: gl.tensor) -> gl.tensor:
-    """Each of four nibbles picks one of the eight bytes, or, if its top bit is set, eight copies of that byte's sign."""
+    """Each of four nibbles picks one of eight bytes or, if its top bit is set, eight copies of that byte's sign."""
     return gl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", (low, high, selectors), gl.int32, True, 1)
 
 
@@ -139,9 +144,9 @@ def store_shared(address: gl.tensor, word: gl.tensor, when: gl.tensor) -> None:
 
 
 @gluon.jit
-def store_shared_4(address: gl.tensor, values: gl.tuple) -> None:
-    words = [value.to(gl.int32, bitcast=True) for value in values]
-    _issue("st.shared.v4.b32 [$1], {$2, $3, $4, $5};", "=r,r,r,r,r,r", (address,) + words)
+def store_shared_4(address: gl.tensor, values: gl.tuple, when: gl.tensor = True) -> None:
+    words: gl.tuple = [value.to(gl.int32, bitcast=True) for value in values]
+    _issue("@$2 st.shared.v4.b32 [$1], {$3, $4, $5, $6};", "=r,r,b,r,r,r,r", (address, when) + words)
 
 
 @gluon.jit
@@ -152,8 +157,9 @@ def load_global_4(pointer: gl.tensor, when: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def load_acquire(pointer: gl.tensor) -> gl.tensor:
-    return _issue("ld.acquire.gpu.global.b32 $0, [$1];", "=r,l", (pointer.to(gl.int64),))
+def poll(pointer: gl.tensor) -> gl.tensor:
+    """No acquire, which would empty L1: what a poll guards is read by `copy_16`, which goes past L1."""
+    return _issue("ld.relaxed.gpu.global.b32 $0, [$1];", "=r,l", (pointer.to(gl.int64),))
 
 
 @gluon.jit
@@ -163,7 +169,9 @@ def add_release(pointer: gl.tensor, value: gl.tensor, when: gl.tensor) -> None:
 
 @gluon.jit
 def draw_ticket(pointer: gl.tensor, otherwise: gl.tensor, when: gl.tensor) -> gl.tensor:
-    return _issue("@$2 atom.relaxed.gpu.global.inc.u32 $0, [$1], -1;", "=r,l,b,0", (pointer.to(gl.int64), when, otherwise))
+    return _issue(
+        "@$2 atom.relaxed.gpu.global.inc.u32 $0, [$1], -1;", "=r,l,b,0", (pointer.to(gl.int64), when, otherwise)
+    )
 
 
 @gluon.jit
@@ -182,8 +190,8 @@ def store_global_2(pointer: gl.tensor, words: gl.tuple, when: gl.tensor, ADD_BF1
 
 
 @gluon.jit
-def store_global_4(pointer: gl.tensor, floats: gl.tuple) -> None:
-    _issue("st.global.cg.v4.f32 [$1], {$2, $3, $4, $5};", "=r,l,f,f,f,f", (pointer.to(gl.int64),) + floats)
+def store_global_4(pointer: gl.tensor, floats: gl.tuple, when: gl.tensor) -> None:
+    _issue("@$2 st.global.v4.f32 [$1], {$3, $4, $5, $6};", "=r,l,b,f,f,f,f", (pointer.to(gl.int64), when) + floats)
 
 
 @gluon.jit
@@ -246,11 +254,6 @@ def await_copies() -> None:
     _issue("cp.async.wait_all;", "=r", ())
 
 
-@gluon.jit
-def show_shared_to_tensor_cores() -> None:
-    _issue("fence.proxy.async.shared::cta;", "=r", ())
-
-
 @gluon.constexpr_function
 def _in_place(count: int, dtype: gl.dtype, others: str) -> str:
     """Constraints for `count` registers that are read and written, and then for `others`."""
@@ -268,19 +271,22 @@ def pin(values: gl.tuple) -> gl.tuple:
 def _wgmma_text(count: int, dtype: gl.dtype) -> str:
     sums, a = (", ".join(f"${i}" for i in span) for span in (range(count), range(2 * count, 2 * count + 4)))
     kind, flags = ("k16.f32.bf16.bf16", ", 1, 1, 0") if dtype.is_floating() else ("k32.s32.s8.s8", "")
-    return f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {{{sums}}}, {{{a}}}, ${2 * count + 4}, ${2 * count + 5}{flags};"
+    operands = f"{{{sums}}}, {{{a}}}, ${2 * count + 4}, ${2 * count + 5}{flags}"
+    return f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {operands};"
 
 
 @gluon.jit
 def wgmma(sums: gl.tuple, a: gl.tuple, b: gl.tensor, keep: gl.tensor) -> gl.tuple:
-    """Start sums = keep * sums + a @ b, for 64 rows in registers and 32 bytes of each of 2 * len(sums) columns in shared memory.
+    """Start sums = keep * sums + a @ b, for 64 rows in registers and 32 bytes of each column in shared memory.
 
     Gluon's own takes only a power of two of columns. fp32 sums mean bf16 operands, and int32 sums mean int8.
     """
     text: gl.constexpr = _wgmma_text(len(sums), sums[0].dtype)
     constraints: gl.constexpr = _in_place(len(sums), sums[0].dtype, "rrrrlb")
     descriptor = b.to(gl.uint32).to(gl.int64) | 0x4000004000000000  # 128-byte swizzle, 1024 bytes to the next 8 columns
-    return gl.inline_asm_elementwise(text, constraints, sums + a + (descriptor, keep), [s.dtype for s in sums], False, 1)
+    return gl.inline_asm_elementwise(
+        text, constraints, sums + a + (descriptor, keep), [s.dtype for s in sums], False, 1
+    )
 
 
 @gluon.jit

@@ -14,13 +14,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxmoe.hopper.ptx import barrier_wait
+from mxmoe.hopper.tiling import MOST_STAGES
 
 LOADERS = gl.constexpr(128)
 MULTIPLIERS = gl.constexpr(256)
 LOADER_BARRIER = gl.constexpr(8)  # hardware barriers that Triton leaves free
 MULTIPLIER_BARRIER = gl.constexpr(9)
 TURN_BARRIERS = gl.constexpr(10)  # and the next
-MOST_STAGES = gl.constexpr(5)
+STAGES = gl.constexpr(MOST_STAGES)  # in flight, at most
 CODES_AT = gl.constexpr(2048)
 HALF_BYTES = gl.constexpr(16384)
 
@@ -32,19 +33,18 @@ DOWN = gl.constexpr(2)
 # Byte offsets in a task's description.
 VARIANT = gl.constexpr(0)  # an index into `C.variants`, or -1 to stop
 COUNT = gl.constexpr(4)  # tokens
-STEPS = gl.constexpr(8)  # stages for each block of outputs
+HALVES = gl.constexpr(8)  # of each block of outputs
 EXPERT = gl.constexpr(12)
 BLOCK_INDEX = gl.constexpr(16)  # of the first block of outputs: 128 columns of h, or 256 of the result
 BLOCK_COUNT = gl.constexpr(20)
 FIRST_ROW = gl.constexpr(24)
-TILE = gl.constexpr(28)
+TILE = gl.constexpr(28)  # -1 in a rehearsal
 INT8_BASE = gl.constexpr(32)  # the lowest of the weights' four scale bytes
 PART = gl.constexpr(36)  # of a product that is split along its inputs
 PARTS = gl.constexpr(40)
 MEETING = gl.constexpr(44)  # the counter at which the parts meet
 PARTIAL = gl.constexpr(48)  # where part 0 leaves its sums, in rows of 256
 KIND = gl.constexpr(52)
-HALVES = gl.constexpr(56)  # of a stage
 ENTRIES = gl.constexpr(64)  # two words a token: where its row of the result starts (-1 for none), and a factor
 
 
@@ -53,7 +53,7 @@ class Layer(NamedTuple):
 
     x: gl.tensor  # the bytes of bf16 [T, Hp], each 128 in the order in which the decoder emits weights
     x_int8: gl.tensor  # int8 [T, Hp], likewise
-    x_scale: gl.tensor  # [T] the token's largest scale byte, or -1 if int8 cannot hold it exactly
+    x_scale: gl.tensor  # [T] the token's largest scale byte, or -1 if int8 cannot hold the token
     int8_bases: gl.tensor  # for each 128 columns of each expert's h: see `INT8_BASE`; -1 if there are more than four
     h: gl.tensor  # bf16 [T*k, Ip] by row, ordered as x
     partials: gl.tensor
@@ -62,6 +62,7 @@ class Layer(NamedTuple):
     offsets: gl.tensor
     weights: gl.tensor
     out: gl.tensor  # bf16 [T, H] to add to, or [T*k, H] to store to
+    nowhere: gl.tensor  # bf16 [256], for a rehearsal's results
     gate_up: gl.tensor
     gate_up_scales: gl.tensor
     gate_up_bias: gl.tensor
@@ -73,6 +74,10 @@ class Layer(NamedTuple):
     hidden: gl.tensor
     width: gl.tensor
     by_columns: gl.tensor  # whether down products go column by column, not tile by tile
+    long_blocks: gl.tensor  # of a down product, but for the last few
+    most_down_parts: gl.tensor
+    scouts: gl.tensor  # blocks that rehearse before they work
+    rehearsals: gl.tensor  # their variants, in five bits each
     alpha: gl.tensor
     limit: gl.tensor
     up_offset: gl.tensor
@@ -96,7 +101,7 @@ def finished_counter(layer: Layer, tile: gl.tensor, C: gl.constexpr) -> gl.tenso
 
 @gluon.jit
 def task_address(base: gl.tensor, number: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return base + C.ring_bytes + number % (MOST_STAGES + 2) * C.task_bytes
+    return base + C.ring_bytes + number % (STAGES + 2) * C.task_bytes
 
 
 @gluon.jit

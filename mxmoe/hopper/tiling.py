@@ -2,18 +2,19 @@
 
 import os
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from mxmoe.formats import Rounding
 from mxmoe.shuffle import round_up
 
-SHARED_BYTES = 227 * 1024 - 256  # less what Triton takes for itself
-PROMOTED_TILE = 48  # the most tokens for which registers hold two sets of sums
-SMALL_SIZES = (8, 16, 24, 32, 48)
+SMALL_SIZES = (8, 16, 24, 32, 40, 48)  # tokens of a task
 LARGE_SIZES = (16, 32, 48, 64, 96, 128, 144)
-LARGE_FROM = 24  # slots for each expert
-EXTRA: dict = {}
+LARGE_FROM = 44  # slots for each expert
+PROMOTED_TILE = 48  # the most tokens for which registers hold two sets of sums
+LONG_STAGES_TO = 48  # the most tokens for which a bf16 stage holds two halves
+MOST_STAGES = 5
+SHARED_BYTES = 227 * 1024 - 256  # less what Triton takes for itself
 
 
 class Features(NamedTuple):
@@ -26,11 +27,14 @@ class Features(NamedTuple):
 
 @dataclass(frozen=True)
 class Variant:
-    """One copy of the inner loop. A task takes the smallest that holds its tokens."""
+    """One copy of the inner loop. A task takes the smallest that serves its product and holds its tokens."""
 
     int8: bool
+    gate_up: bool
+    down: bool
     tokens: int
-    surely: int  # tokens that any task of this variant has
+    surely: int  # tokens that any down task of this variant has
+    halves: int  # of a stage
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,11 @@ class Config:
     tile: int  # the most tokens of a task
     bf16_tile: int  # the same for a gate/up product in bf16
     subtiles: int  # such products to a tile
-    partial_rows: int
+    partial_rows: int  # tokens for which a part of a split product has room
     most_parts: int
     expert_slots: int
     loader_registers: int
+    odd: bool  # a product has an odd number of halves, so that its last stage may be half empty
     # Shared memory, in this order
     ring_bytes: int
     task_bytes: int
@@ -52,7 +57,6 @@ class Config:
     barriers_at: int
     shared_bytes: int
     # Features
-    odd_width: bool  # the expert width is an odd number of 128s
     int8: bool
     quantise: bool
     carry: int
@@ -61,60 +65,66 @@ class Config:
     gate_up_bias: bool
     down_bias: bool
     plain_swiglu: bool
-    long_inputs: int = 1024
-    short_inputs: int = 512
-    prefetch_down: int = 131072
-    turns_from: int = 64
-    long_to: int = 48
-    most_stages: int = 5
-    split_first: bool = False
-    offload: int = 1
-    fence: bool = False
-    trace: bool = False
 
 
-def _chosen(slots: int, experts: int, quantise: bool) -> tuple[tuple[int, ...], bool]:
-    """Token counts to compile for, and whether to try int8. MXMOE_TILES and MXMOE_ROUTE override them."""
-    large = slots >= LARGE_FROM * experts
-    sizes, route = LARGE_SIZES if large else SMALL_SIZES, os.environ.get("MXMOE_ROUTE", "").lower()
+def _sizes(large: bool) -> tuple[int, ...]:
+    if not (text := os.environ.get("MXMOE_TILES")):
+        return LARGE_SIZES if large else SMALL_SIZES
+    sizes = sorted({int(size) if size.strip().isdecimal() else 0 for size in text.split("+")})
+    if not set(sizes) <= set(range(8, 145, 8)) or sizes[-1] % 16 or sizes[0] > PROMOTED_TILE or len(sizes) > 10:
+        raise ValueError(
+            f"MXMOE_TILES must be up to ten multiples of 8, like 16+48+128: the smallest at most {PROMOTED_TILE}, "
+            f"and the largest a multiple of 16 up to 144; got {text!r}"
+        )
+    return tuple(sizes)
+
+
+def _tries_int8(large: bool) -> bool:
+    route = os.environ.get("MXMOE_ROUTE", "").lower()
     if route not in ("", "int8", "bf16"):
         raise ValueError(f"MXMOE_ROUTE must be int8 or bf16, got {route!r}")
-    if tiles := os.environ.get("MXMOE_TILES"):
-        allowed = [str(size) for size in (8, 24, *range(16, 145, 16))]
-        if not set(tiles.split("+")) <= set(allowed) or max(map(int, tiles.split("+"))) % 16:
-            raise ValueError(f"MXMOE_TILES must be sizes of 8, 24 or 16s to 144, like 8+16+64, ending in a 16; got {tiles!r}")
-        sizes = tuple(sorted({int(size) for size in tiles.split("+")}))
-    return sizes, quantise and (route == "int8" or (large and not route))
+    return route == "int8" if route else large
 
 
-def configure(slots: int, experts: int, width: int, features: Features) -> Config:
-    rounding = features.rounding
-    sizes, int8 = _chosen(slots, experts, rounding is not None)
-    if rounding and sizes[0] > PROMOTED_TILE:
-        sizes = (PROMOTED_TILE, *sizes)
-    tile = sizes[-1]
-    bf16_tile = max(size for size in sizes if not rounding or size <= PROMOTED_TILE)
-    subtiles = -(-tile // bf16_tile)
-    expert_slots, task_bytes = max(512, 1 << experts.bit_length()), 64 + tile * 8
-    tables = 7 * task_bytes, 4 * round_up(experts + 1, 320), 4 * round_up(tile, 32), 64, 128
+def _variants(sizes: tuple[int, ...], bf16_tile: int, int8: bool) -> tuple[Variant, ...]:
+    def bf16(gate_up: bool, down: bool, size: int, surely: int) -> Variant:
+        return Variant(False, gate_up, down, size, surely, 2 if size <= LONG_STAGES_TO else 1)
+
+    spans = list(pairwise((0, *sizes)))
+    if not int8:
+        return tuple(bf16(size <= bf16_tile, True, size, less) for less, size in spans)
+    return (
+        *(Variant(True, True, False, size, 0, 2) for size in sizes if size < 32 or size % 16 == 0),  # as wgmma allows
+        bf16(True, False, bf16_tile, 0),
+        *(bf16(False, True, size, less) for less, size in spans),
+    )
+
+
+def configure(slots: int, experts: int, hidden: int, width: int, features: Features) -> Config:
+    rounding, large = features.rounding, slots >= LARGE_FROM * experts
+    sizes, int8 = _sizes(large), _tries_int8(large) and rounding is not None
+    tile, bf16_tile = sizes[-1], max(size for size in sizes if not rounding or size <= PROMOTED_TILE)
+    subtiles, task_bytes = -(-tile // bf16_tile), 64 + tile * 8
+    tables = (MOST_STAGES + 2) * task_bytes, 4 * round_up(experts + 1, 320), 4 * round_up(tile, 32), 64, 128
     ring_bytes = (SHARED_BYTES - round_up(sum(tables))) // 1024 * 1024
-    return Config(**dict(
-        variants=tuple(Variant(route, size, less) for route in (False, True)[: 1 + int8] for less, size in pairwise((0, *sizes))),
+    _, ends_at, sources_at, plan_at, barriers_at, end = accumulate(tables, initial=ring_bytes)
+    return Config(
+        variants=_variants(sizes, bf16_tile, int8),
         tile=tile,
         bf16_tile=bf16_tile,
         subtiles=subtiles,
         partial_rows=subtiles * bf16_tile,
         most_parts=8 if tile <= PROMOTED_TILE else 4,
-        expert_slots=expert_slots,
+        expert_slots=max(512, 1 << experts.bit_length()),
         loader_registers=88 if tile <= PROMOTED_TILE else 56,
+        odd=any(round_up(inputs, 128) % 256 for inputs in (hidden, width)),
         ring_bytes=ring_bytes,
         task_bytes=task_bytes,
-        ends_at=ring_bytes + sum(tables[:1]),
-        sources_at=ring_bytes + sum(tables[:2]),
-        plan_at=ring_bytes + sum(tables[:3]),
-        barriers_at=ring_bytes + sum(tables[:4]),
-        shared_bytes=ring_bytes + round_up(sum(tables)),
-        odd_width=round_up(width, 128) % 256 != 0,
+        ends_at=ends_at,
+        sources_at=sources_at,
+        plan_at=plan_at,
+        barriers_at=barriers_at,
+        shared_bytes=round_up(end),
         int8=int8,
         quantise=rounding is not None,
         carry=rounding.carry if rounding else 0,
@@ -123,4 +133,21 @@ def configure(slots: int, experts: int, width: int, features: Features) -> Confi
         gate_up_bias=features.gate_up_bias,
         down_bias=features.down_bias,
         plain_swiglu=features.plain_swiglu,
-    ) | EXTRA)
+    )
+
+
+def active_share(slots: int, experts: int) -> float:
+    """The share of experts that have a token, if tokens choose at random. Only speed depends on this guess."""
+    return 1 - (1 - 1 / experts) ** slots
+
+
+def likely_variants(config: Config, slots: int, experts: int) -> list[int]:
+    """The indices of up to six variants that most tasks take."""
+    mean = slots / (experts * active_share(slots, experts))
+    likely = set()
+    for rows in (mean - mean**0.5, mean, mean + mean**0.5):
+        tokens = min(rows, config.tile) if rows < 1.25 * config.tile else rows / -(-rows // config.tile)
+        fitting = [(index, variant) for index, variant in enumerate(config.variants) if variant.tokens >= tokens]
+        likely.update([index for index, variant in fitting if variant.gate_up][:1])
+        likely.update([index for index, variant in fitting if variant.down][:1])
+    return sorted(likely)

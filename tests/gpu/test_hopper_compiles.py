@@ -1,0 +1,88 @@
+"""The Hopper backend's settings, and its kernels compiled for the H100 with no GPU."""
+
+import re
+import subprocess
+from itertools import product
+
+import pytest
+import torch
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+
+from mxmoe.experts import Experts, Packed, SwiGLU
+from mxmoe.formats import CONTEST
+from mxmoe.hopper import backend
+from mxmoe.hopper.tiling import SHARED_BYTES, Features, configure, likely_variants
+
+PLAIN = Features(CONTEST, True, False, False, True)
+
+
+def launches(tokens, hidden, width, rounding, dtype=torch.bfloat16, **extras):
+    def meta(*shape, dtype=torch.uint8):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    packed = Packed(meta(33, 1, 1), meta(1))
+    x, ids = meta(tokens, hidden, dtype=dtype), meta(tokens, 9, dtype=torch.int32)
+    experts = Experts(packed, packed, hidden, width, **extras)
+    return backend.hopper_launches(x, experts, ids.float(), ids, x, rounding, dtype is torch.bfloat16)
+
+
+@pytest.fixture(autouse=True)
+def an_h100(monkeypatch):
+    monkeypatch.setattr(backend, "multiprocessors", lambda device: 132)
+
+
+GPT_OSS = {"gate_up_bias": torch.empty(1), "down_bias": torch.empty(1), "swiglu": SwiGLU(1.702, 7.0, 1.0)}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width", "rounding", "extras"),
+    [
+        pytest.param(16, 7168, 512, CONTEST, {}, id="small-mxfp4"),
+        pytest.param(512, 7168, 512, CONTEST, {}, id="large-mxfp4"),
+        pytest.param(512, 7168, 512, None, {}, id="large-bf16"),
+        pytest.param(16, 2880, 2880, None, {"dtype": torch.float16, **GPT_OSS}, id="small-odd-biased-combined"),
+        pytest.param(512, 2880, 2880, CONTEST, GPT_OSS, id="large-odd-biased"),
+    ],
+)
+def test_kernels_compile_to_the_intended_code(tokens, hidden, width, rounding, extras, tmp_path):
+    target = GPUTarget("cuda", 90, 32)
+    compiled = [kernel.compile(args, target) for kernel, _, args in launches(tokens, hidden, width, rounding, **extras)]
+    assert all(kernel.metadata.shared <= 227 * 1024 for kernel in compiled)
+    (tmp_path / "experts.cubin").write_bytes(compiled[1].asm["cubin"])
+    sass = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "experts.cubin"], text=True)
+    assert ("IGMMA" in sass) == (tokens == 512 and rounding is not None)
+    # Short of registers, ptxas ends a group after every product, and says so only in its verbose log.
+    assert 0 < len(re.findall(r"HGMMA.*gsb0", sass)) <= sass.count("HGMMA") // 4
+    # ptxas 12.8 can pair a copy with a descriptor in an odd register, which is an illegal instruction.
+    assert not re.search(r"desc\[UR\d*[13579]\]", sass)
+
+
+def test_token_counts_share_two_kernels():
+    assert len({launches(tokens, 7168, 512, CONTEST)[1].kernel for tokens in range(1, 3000, 7)}) == 2
+
+
+@pytest.mark.parametrize("rounding", [CONTEST, None])
+def test_every_task_has_a_variant_and_room(rounding):
+    for slots, experts in product([1, 9, 1000, 70_000], [1, 33, 257, 600, 4096]):
+        config = configure(slots, experts, 7168, 256, PLAIN._replace(rounding=rounding))
+        assert max(variant.tokens for variant in config.variants if variant.down) == config.tile
+        assert max(v.tokens for v in config.variants if v.gate_up and not v.int8) == config.bf16_tile
+        assert config.shared_bytes <= SHARED_BYTES and config.ring_bytes >= 2 * 70 * 1024
+        assert 1 <= len(likely_variants(config, slots, experts)) <= 6
+
+
+def test_flags_override_tiles_and_route(monkeypatch):
+    monkeypatch.setenv("MXMOE_TILES", "64+16")
+    monkeypatch.setenv("MXMOE_ROUTE", "INT8")
+    config = configure(9, 257, 7168, 256, PLAIN)
+    assert [variant.tokens for variant in config.variants if variant.int8] == [16, 64]
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"), [("TILES", "16+20"), ("TILES", "big"), ("TILES", "128"), ("TILES", "24"), ("ROUTE", "fp8")]
+)
+def test_a_bad_flag_is_named(flag, value, monkeypatch):
+    monkeypatch.setenv(f"MXMOE_{flag}", value)
+    with pytest.raises(ValueError, match=f"MXMOE_{flag} must"):
+        configure(9, 257, 7168, 256, PLAIN)
