@@ -53,7 +53,7 @@ def test_state_dict_round_trips_through_a_file(device, kind):
     other.to(device).load_state_dict(state)
     assert_same_experts(other.experts.experts(), moe.experts.experts())
     x = normal(3, 96).bfloat16()
-    assert_rows_close(other(x.to(device)), moe(x))
+    assert_rows_close(other(x.to(device)), moe.to(device)(x.to(device)))
 
 
 @pytest.mark.parametrize("kind", KINDS)
