@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import traceback
+import warnings
 from bdb import BdbQuit
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
@@ -100,7 +101,7 @@ class Server:
                 stack.callback(torch._C._set_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
                 torch._C._set_deterministic_algorithms(True, warn_only=True)
             if trace:
-                profiler = torch.profiler.profile(profile_memory=True, acc_events=True)
+                profiler = torch.profiler.profile(profile_memory=True)
                 stack.callback(profiler.export_chrome_trace, trace)
                 stack.enter_context(profiler)
             self.clock.queue(live, staged, delay_us)
@@ -169,6 +170,7 @@ def _describe(error: BaseException) -> str:
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints a line whenever it starts and stops
+    warnings.filterwarnings("ignore", ".*Profiler clears events")  # each trace has a profiler of its own
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # the judge asks where a call hangs
     with suppress(OSError):  # if memory runs out, Linux should kill this process and not the judge
