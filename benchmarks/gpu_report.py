@@ -109,6 +109,7 @@ def _breakdown_table(records: list[Record], field: str) -> str:
         for match in MATCHES.values():
             ratios = [ratio for ratio, _ in _speedups((r for r in records if r[field] == value), *match)]
             rows[-1] += [f"{geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"] if ratios else ["", ""]
+    rows = [row for row in rows if any(row[1:])]
     return _table(rows, [field, *(f"{mode} {kind}" for mode in MATCHES for kind in ("geomean", "worst"))], 4)
 
 
