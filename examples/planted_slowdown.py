@@ -1,6 +1,6 @@
 """mxmoe, made slower by a known time, to see how small a difference `ab` finds on your machine.
 
-python eval/run.py ab --submission examples/planted_slowdown.py --env SUBMISSION_EXTRA_US=0,7 --case B2
+python eval/run.py ab --submission examples/planted_slowdown.py --env SUBMISSION_EXTRA_US=0,8 --case B2
 """
 
 import os
