@@ -47,8 +47,13 @@ GPT_OSS = {"gate_up_bias": torch.empty(1), "down_bias": torch.empty(1), "swiglu"
 )
 def test_kernels_compile_to_the_intended_code(tokens, hidden, width, rounding, extras, tmp_path):
     target = GPUTarget("cuda", 90, 32)
-    compiled = [kernel.compile(args, target) for kernel, _, args in launches(tokens, hidden, width, rounding, **extras)]
+    planned = launches(tokens, hidden, width, rounding, **extras)
+    compiled = [kernel.compile(arguments, target) for kernel, _, arguments in planned]
     assert all(kernel.metadata.shared <= 227 * 1024 for kernel in compiled)
+    # The kernel addresses shared memory and barriers 8 to 11 by itself, so Triton's own must lie apart from them.
+    ptx, config = compiled[1].asm["ptx"], planned[1].kernel.constants["C"]
+    assert min(map(int, re.findall(r"global_smem\+(\d+)", ptx))) >= config.shared_bytes
+    assert max(map(int, re.findall(r"bar(?:rier)?\.sync\s+(\d+)", ptx))) < 8
     (tmp_path / "experts.cubin").write_bytes(compiled[1].asm["cubin"])
     sass = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "experts.cubin"], text=True)
     assert ("IGMMA" in sass) == (tokens == 512 and rounding is not None)
