@@ -71,6 +71,13 @@ def test_a_problem_folder_runs_unchanged(harness, problem):
     assert row.score_us == row.benchmarks[-1].mean_us
 
 
+def test_it_can_be_compared_and_profiled(harness, problem):
+    compared = harness.afresh("ab", "--problem", problem, "--env", "UNUSED=1,2", "--case", "B1", "--samples", 3)
+    assert compared.code == 0 and "UNUSED=2" in compared.text and "95% interval" in compared.text, compared.text
+    profiled = harness.afresh("--problem", problem, "--mode", "profile", "--case", "B1")
+    assert profiled.code == 0 and "aten::sum" in profiled.text, profiled.text
+
+
 def test_its_timeouts_hold_for_a_whole_mode(harness, problem):
     suite = harness.write("suite.yaml", f"test_timeout: 2\ntests: {[{'size': 5, 'seed': 1}] * 4}")
     slow = (
