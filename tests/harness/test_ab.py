@@ -23,7 +23,7 @@ WAY = os.environ["SUBMISSION_WAY"]
 def custom_kernel(data):
     with open("calls", "a") as calls:
         print(WAY, os.getpid(), data[0].float().sum().item(), file=calls)
-    time.sleep(0.05 * (WAY == "slow"))
+    time.sleep(0.3 if WAY == "slow" else 0.03)  # both sleep, so that a busy machine's noise is small beside either
     return data[0] * 1 if WAY == "wrong" else ref_kernel(data)
 """
 

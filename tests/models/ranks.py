@@ -67,9 +67,12 @@ def sharded_by_transformers(rank, ranks, folder):
     dist.barrier()
     for expert_parallel in (True, False):
         plan = DistributedConfig(tp_size=ranks, enable_expert_parallel=expert_parallel)
-        model = mxmoe.patch(AutoModelForCausalLM.from_pretrained(folder, distributed_config=plan), progress=False)
-        held = model.model.layers[0].mlp.experts.mxfp4.experts()
-        assert (held.count, held.width) == ((4, 64) if expert_parallel else (8, 32))
+        model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=plan)
+        module = model.model.layers[0].mlp.experts
+        is_sharded = hasattr(module.down_proj, "placements")  # newer tensor-parallel plans leave the experts whole
+        mxmoe.patch(model, progress=False)
+        held = module.mxfp4.experts()
+        assert (held.count, held.width) == ((4, 64) if expert_parallel else (8, 32) if is_sharded else (8, 64))
         assert_rows_close(logits(model), logits(original), 2e-2)
 
 

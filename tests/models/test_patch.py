@@ -63,8 +63,9 @@ def test_mxfp4_activations_are_used_when_asked_for():
 def test_remote_slots_are_skipped():
     model = tiny_model("gpt_oss")
     module, (weights, ids) = model.model.layers[0].mlp.experts, random_slots(5, 2, 8)
-    ids[::2, 0], weights[::2, 0] = 8, 0
+    weights[::2, 0] = 0
     expected = module(normal(5, 64), ids.long(), weights).detach()
+    ids[::2, 0] = 8  # one past the local experts
     mxmoe.patch(model)
     assert_rows_close(module(normal(5, 64), ids.long(), weights), expected)
 
