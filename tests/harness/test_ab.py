@@ -17,8 +17,9 @@ from leaderboard.store import write_row
 ONE = [Arm("new.py", Path("new.py"), {})]
 
 FLAGGED = """
-import os, time
+import os, time, torch
 from reference import ref_kernel
+torch.set_num_threads(1)  # beside other tests, threads that wait for each other take longer than the sleep
 WAY = os.environ["SUBMISSION_WAY"]
 def custom_kernel(data):
     with open("calls", "a") as calls:
