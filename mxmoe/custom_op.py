@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxmoe.experts import Experts, Packed, SwiGLU
+from mxmoe.experts import Experts, SwiGLU
 from mxmoe.formats import Rounding
 from mxmoe.layer import sum_slots
+from mxmoe.packing import Packed
 
 
 @torch.library.custom_op("mxmoe::sum_slots", mutates_args=())

@@ -10,15 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxmoe.formats import AITER, BLOCK, Rounding, quantize
-from mxmoe.shuffle import PAD, round_up, shuffle_codes, shuffle_scales, unshuffle_codes, unshuffle_scales
-
-
-class Packed(NamedTuple):
-    """E matrices of N outputs by K inputs, in the shuffled layout on every device. Padding has zero codes."""
-
-    codes: Tensor  # uint8 [E, N, K/2]
-    scales: Tensor  # uint8 [E*N, K/32]
+from mxmoe.formats import AITER, BLOCK, Rounding, find_rounding
+from mxmoe.packing import Packed, Stack, pack_codes, pack_floats, unpack
+from mxmoe.shuffle import PAD, round_up
 
 
 class SwiGLU(NamedTuple):
@@ -123,30 +117,38 @@ class Experts:
         Scales may have their first two axes merged, as the contest's do. Biases are [E, 2I] and [E, H].
         """
         gate_up, gate_up_scale, down, down_scale = map(local_shard, (gate_up, gate_up_scale, down, down_scale))
-        count, hidden, width = _sizes(down, BLOCK)
-        if not swiglu.limit > 0:
-            raise ValueError(f"the SwiGLU's limit must be positive, got {swiglu.limit}")
-        device = down.device
+        (count, hidden, width), device = _sizes(down, BLOCK), down.device
+        rest = _biases_and_swiglu((count, hidden, width), device, gate_up_bias, down_bias, swiglu)
+        first, second = _stacks(count, hidden, width)
         return cls(
-            _pack("gate_up", gate_up, gate_up_scale, (count, 2, width, hidden // BLOCK), device),
-            _pack("down", down, down_scale, (count, 1, hidden, width // BLOCK), device),
+            pack_codes(*_row_order("gate_up", gate_up, gate_up_scale, first, device), first),
+            pack_codes(*_row_order("down", down, down_scale, second, device), second),
             hidden,
             width,
-            _bias("gate_up_bias", gate_up_bias, (count, 2 * width), device),
-            _bias("down_bias", down_bias, (count, hidden), device),
-            SwiGLU(*map(float, swiglu)),
+            *rest,
         )
 
     @classmethod
-    def quantize(cls, gate_up: Tensor, down: Tensor, rounding: Rounding | str = AITER, **options: Any) -> "Experts":
-        """Quantise and pack floats: [E, 2I, H] and [E, H, I]. `options` are those of `from_mxfp4`."""
-        gate_up, down = local_shard(gate_up), local_shard(down)
-        if down.ndim != 3 or down.shape[1] % BLOCK or down.shape[2] % BLOCK:
+    def quantize(
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        rounding: Rounding | str = AITER,
+        *,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        swiglu: SwiGLU = PLAIN_SWIGLU,
+    ) -> "Experts":
+        """Quantise and pack floats: [E, 2I, H] and [E, H, I]. Biases are [E, 2I] and [E, H]."""
+        gate_up, down, rule = local_shard(gate_up), local_shard(down), find_rounding(rounding)
+        if down.ndim != 3 or any(not size or size % BLOCK for size in down.shape[1:]):
             raise ValueError(f"down must be [E, H, I] with H and I multiples of {BLOCK}, got {tuple(down.shape)}")
         count, hidden, width = down.shape
         _check_floats("gate_up", gate_up, (count, 2 * width, hidden), down.device)
         _check_floats("down", down, down.shape, down.device)
-        return cls.from_mxfp4(*_quantize_all(gate_up, rounding), *_quantize_all(down, rounding), **options)
+        rest = _biases_and_swiglu((count, hidden, width), down.device, gate_up_bias, down_bias, swiglu)
+        first, second = _stacks(count, hidden, width)
+        return cls(pack_floats(gate_up, rule, first), pack_floats(down, rule, second), hidden, width, *rest)
 
     @staticmethod
     def from_checkpoint(path: str | PathLike[str], layer: int | str, **options: Any) -> "Experts":
@@ -178,7 +180,8 @@ class Experts:
 
     def to_mxfp4(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The four uint8 tensors that `from_mxfp4` takes."""
-        return *_unpack(self.gate_up, 2, self.width, self.hidden), *_unpack(self.down, 1, self.hidden, self.width)
+        first, second = _stacks(self.count, self.hidden, self.width)
+        return *unpack(self.gate_up, first), *unpack(self.down, second)
 
 
 def local_shard(tensor: Tensor) -> Tensor:
@@ -195,6 +198,10 @@ def _sizes(down: Tensor, multiple: int) -> tuple[int, int, int]:
     raise ValueError(f"down must be [E, H, I/2] with H and I multiples of {multiple}, got {tuple(down.shape)}")
 
 
+def _stacks(count: int, hidden: int, width: int) -> tuple[Stack, Stack]:
+    return Stack(count, 2, width, hidden), Stack(count, 1, hidden, width)
+
+
 def _check_place(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
     if tensor.shape != shape or tensor.device != device:
         raise ValueError(f"{name} must be {tuple(shape)} on {device}, got {tuple(tensor.shape)} on {tensor.device}")
@@ -204,6 +211,19 @@ def _check_floats(name: str, tensor: Tensor, shape: tuple[int, ...], device: tor
     if not tensor.is_floating_point() or tensor.itemsize < 2:
         raise TypeError(f"{name} must hold floats of 16 bits or more, got {tensor.dtype}")
     _check_place(name, tensor, shape, device)
+
+
+def _biases_and_swiglu(
+    sizes: tuple[int, int, int], device: torch.device, first: Tensor | None, second: Tensor | None, swiglu: SwiGLU
+) -> tuple[Tensor | None, Tensor | None, SwiGLU]:
+    count, hidden, width = sizes
+    if not swiglu.limit > 0:
+        raise ValueError(f"the SwiGLU's limit must be positive, got {swiglu.limit}")
+    return (
+        _bias("gate_up_bias", first, (count, 2 * width), device),
+        _bias("down_bias", second, (count, hidden), device),
+        SwiGLU(*map(float, swiglu)),
+    )
 
 
 def _bias(name: str, bias: Tensor | None, shape: tuple[int, int], device: torch.device) -> Tensor | None:
@@ -221,42 +241,10 @@ def _bytes(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.devi
     return tensor.view(torch.uint8)
 
 
-def _groups(count: int, size: int, device: torch.device) -> list[slice]:
-    """Runs of experts of `size` weights: within a CPU's cache if they can be, and enough to hide a GPU's launches."""
-    step = max(1, (1 << 18 if device.type == "cpu" else 1 << 26) // max(size, 1))
-    return [slice(first, first + step) for first in range(0, count, step)]
-
-
-def _quantize_all(matrices: Tensor, rounding: Rounding | str) -> tuple[Tensor, Tensor]:
-    count, rows, columns = matrices.shape
-    codes, scales = (matrices.new_empty(count, rows, columns // per, dtype=torch.uint8) for per in (2, BLOCK))
-    for group in _groups(count, rows * columns, matrices.device):
-        codes[group], scales[group] = quantize(matrices[group].contiguous(), rounding)
-    return codes, scales
-
-
-def _pack(name: str, codes: Tensor, scales: Tensor, shape: tuple[int, int, int, int], device: torch.device) -> Packed:
-    """Check, pad and shuffle E times `parts` matrices of N rows by K/32 blocks, which is `shape`."""
-    count, parts, rows, blocks = shape
-    scale_rows = (count * parts * rows,) if scales.ndim == 2 else (count, parts * rows)
-    codes = _bytes(name, codes, (count, parts * rows, blocks * 16), device).unflatten(1, (parts, rows))
-    scales = _bytes(f"{name}_scale", scales, (*scale_rows, blocks), device).reshape(shape)
-    extra_rows, extra_blocks = -rows % PAD, -blocks % (PAD // BLOCK)
-    padded = (count, parts * (rows + extra_rows), blocks + extra_blocks)
-    all_codes, all_scales = codes.new_empty(*padded[:2], padded[2] * 16), scales.new_empty(padded)
-
-    def pad(part: Tensor, columns: int) -> Tensor:
-        return torch.nn.functional.pad(part, (0, columns, 0, extra_rows)) if columns or extra_rows else part
-
-    for group in _groups(count, parts * rows * blocks * BLOCK, device):
-        all_codes[group] = shuffle_codes(pad(codes[group], extra_blocks * 16).flatten(1, 2))
-        all_scales[group] = shuffle_scales(pad(scales[group], extra_blocks).flatten(0, 2)).view(-1, *padded[1:])
-    return Packed(all_codes, all_scales.flatten(0, 1))
-
-
-def _unpack(packed: Packed, parts: int, rows: int, columns: int) -> tuple[Tensor, Tensor]:
-    def crop(padded: Tensor, per: int) -> Tensor:
-        padded = padded.view(len(packed.codes), parts, round_up(rows), padded.shape[-1])
-        return padded[:, :, :rows, : columns // per].flatten(1, 2).contiguous()
-
-    return crop(unshuffle_codes(packed.codes), 2), crop(unshuffle_scales(packed.scales), BLOCK)
+def _row_order(name: str, codes: Tensor, scales: Tensor, stack: Stack, device: torch.device) -> tuple[Tensor, Tensor]:
+    count, rows = stack.experts, stack.parts * stack.rows
+    scale_rows = (count * rows,) if scales.ndim == 2 else (count, rows)
+    return (
+        _bytes(name, codes, (count, rows, stack.columns // 2), device),
+        _bytes(f"{name}_scale", scales, (*scale_rows, stack.columns // BLOCK), device),
+    )

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mxmoe.experts import Dense, Experts, Packed
+from mxmoe.experts import Dense, Experts
 from mxmoe.layer import activation_rounding, fused_moe
+from mxmoe.packing import Packed
 from mxmoe.routing import route
 from mxmoe.state import MATRICES, SETTINGS, extras, from_state, to_state
 

@@ -1,4 +1,4 @@
-"""Test vectors that aiter's own functions produced on a CPU. bf16 is stored as uint16 bits."""
+"""Test vectors: those that aiter's own functions produced on a CPU, with bf16 as uint16 bits, and random near-ties."""
 
 from pathlib import Path
 
@@ -36,3 +36,12 @@ def quantiser_blocks(name, suffix):
         return torch.cat([golden[f"edge_{key}"].reshape(shape)[ordinary], golden[f"rand_{key}"].reshape(shape)])
 
     return blocks("x", -1, 32), blocks(f"q{suffix}", -1, 16), blocks(f"scale{suffix}", -1)
+
+
+def blocks_beside_ties(binades):
+    """fp32 [4096, 32] of either sign, on ties between codes and one bit off them, scaled by up to 2^±binades."""
+    rng = torch.Generator().manual_seed(0)
+    quarters = torch.randint(1, 32, (4096, 32), generator=rng) / 4
+    x = (quarters.view(torch.int32) + torch.randint(-1, 2, quarters.shape, generator=rng).int()).view(torch.float32)
+    signs = torch.randn(x.shape, generator=rng).sign()
+    return x * signs * 2.0 ** torch.randint(-binades, binades, (len(x), 1), generator=rng)

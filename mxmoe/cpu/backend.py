@@ -5,13 +5,12 @@ from torch import Tensor
 
 from mxmoe.cpu import phases
 from mxmoe.cpu.job import pack_job, plan
-from mxmoe.cpu.threads import parallel_for
+from mxmoe.cpu.threads import BLOCKS_PER_THREAD, parallel_for
 from mxmoe.experts import Experts
 from mxmoe.formats import BLOCK, Rounding
 from mxmoe.stages import stage
 
 PIECE_TOKENS = 1024  # a larger batch runs in pieces, which bounds the scratch memory
-BLOCKS_PER_THREAD = 512  # quantising fewer takes less time than waking a thread
 
 
 def forward(

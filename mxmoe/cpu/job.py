@@ -6,16 +6,13 @@ strip   32 outputs of a matrix, by all its inputs
 record  one block of 32 activations, in the form that the inner loop reads
 """
 
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from enum import Enum
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from numba import types
-from numba.extending import intrinsic
-
+from mxmoe.cpu.callbacks import passing
 from mxmoe.cpu.isa import ISA
 from mxmoe.cpu.vector import when
 from mxmoe.formats import BLOCK
@@ -92,20 +89,7 @@ class Job(NamedTuple):
     scratch_bytes: int
 
 
-_FLOATS = [kind is float for kind in Job.__annotations__.values()]
-_NUMBA_JOB = types.NamedTuple([types.float32 if is_float else types.int64 for is_float in _FLOATS], Job)
-pack_job = struct.Struct("".join("f" if is_float else "q" for is_float in _FLOATS)).pack
-
-
-def _declare_load(typing_context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = builder.inttoptr(arguments[0], context.get_value_type(_NUMBA_JOB).as_pointer())
-        return builder.load(pointer, align=1)
-
-    return _NUMBA_JOB(types.int64), generate
-
-
-load_job = cast(Callable[[int], Job], intrinsic(_declare_load))
+pack_job, load_job = passing(Job)
 
 
 @lru_cache(maxsize=1024)

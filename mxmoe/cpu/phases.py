@@ -9,45 +9,20 @@
 Importing this module compiles it, or loads it from Numba's cache.
 """
 
-import hashlib
-import warnings
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from typing import Any
-
-from numba import cfunc, float32, int32, int64, void
-from numba.extending import register_jitable
+from numba import float32, int32, int64
 
 from mxmoe.cpu.amx import claim_tiles, release_tiles
 from mxmoe.cpu.blocks import activate, add_weighted, quantize_input, store_output
-from mxmoe.cpu.isa import ISA
+from mxmoe.cpu.callbacks import callback, helper
 from mxmoe.cpu.job import CACHE_LINE, DOWN_SHARE, GATE_UP_SHARE, GROUP_ROWS, SUM_BYTES, Job, load_job
 from mxmoe.cpu.memory import array_at, clear, copy_record, fetch_add
 from mxmoe.cpu.product import multiply_strip
 from mxmoe.cpu.strips import Walk
 
 READ_COST = 3  # reading a strip from memory takes about as long as multiplying it by this many rows
-_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
-_helper = register_jitable(_nrt=False, error_model="numpy")
 
 
-def _phase(function: Callable[[int, int, int], None]) -> Any:
-    """Compile a callback for torch's thread pool: (first index, end index, address of the job)."""
-    # Numba's cache notices edits to this file alone, and tells functions apart by name.
-    function.__qualname__ += f"_{ISA.name}_{_SOURCES.hexdigest()[:12]}"
-    compiler = partial(cfunc, void(int64, int64, int64), error_model="numpy")
-    try:
-        return compiler(cache=True)(function)
-    except RuntimeError:  # how Numba says that it has no folder to write to
-        compiled = compiler()(function)
-        warnings.warn(
-            "every process compiles mxmoe's CPU kernel: set NUMBA_CACHE_DIR to a writable folder", stacklevel=1
-        )
-        return compiled
-
-
-@_helper
+@helper
 def _claim(job: Job, share: int, thread: int, most: int) -> tuple[int, int]:
     """The next range of tasks, which is empty at the end: from the thread's own share, and then from the others'."""
     for other in range(thread, thread + job.threads):
@@ -62,7 +37,7 @@ def _claim(job: Job, share: int, thread: int, most: int) -> tuple[int, int]:
     return 0, 0
 
 
-@_helper
+@helper
 def _deal_shares(job: Job) -> None:
     """Give each thread a run of tasks of about the same cost, so that it can prefetch the next and seldom steals."""
     groups, count = array_at(job.scratch + job.groups, int64), array_at(job.scratch, int64)[0]
@@ -77,7 +52,7 @@ def _deal_shares(job: Job) -> None:
         share[2], share[3] = job.hidden_blocks * thread // job.threads, job.hidden_blocks * (thread + 1) // job.threads
 
 
-@_helper
+@helper
 def _sort_rows(job: Job) -> None:
     clear(job.scratch, job.token_of_row)
     narrow_ids, wide_ids, weights = array_at(job.ids, int32), array_at(job.ids, int64), array_at(job.weights, float32)
@@ -104,7 +79,7 @@ def _sort_rows(job: Job) -> None:
             token_of_row[row], weight_of_row[row], next_row[expert] = slot // job.slots, weights[slot], row + 1
 
 
-@_phase
+@callback
 def prepare(first: int, end: int, address: int) -> None:
     job = load_job(address)
     if first == 0:
@@ -114,7 +89,7 @@ def prepare(first: int, end: int, address: int) -> None:
         quantize_input(job, block, job.scratch + job.x_records + block * job.record_bytes)
 
 
-@_phase
+@callback
 def gate_up(thread: int, _end: int, address: int) -> None:
     job = load_job(address)
     groups, token_of_row = array_at(job.scratch + job.groups, int64), array_at(job.scratch + job.token_of_row, int64)
@@ -145,7 +120,7 @@ def gate_up(thread: int, _end: int, address: int) -> None:
             activate(job, sums + row * SUM_BYTES, bias_block, records + row * job.record_bytes)
 
 
-@_phase
+@callback
 def down(thread: int, _end: int, address: int) -> None:
     job = load_job(address)
     groups, token_of_row = array_at(job.scratch + job.groups, int64), array_at(job.scratch + job.token_of_row, int64)

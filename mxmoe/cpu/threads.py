@@ -5,6 +5,8 @@ import sys
 
 import torch
 
+BLOCKS_PER_THREAD = 512  # quantising fewer takes less time than waking a thread
+
 # Except on Windows, a lookup in torch's extension module also searches the libraries that it links.
 _parallel_for = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__).torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]

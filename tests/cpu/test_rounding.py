@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from mxmoe.cpu import blocks
+from mxmoe.cpu.arithmetic import exp
 from mxmoe.cpu.job import Job, Record, load_job, pack_job
 from mxmoe.cpu.vector import F32, emitted
-from mxmoe.formats import ROUNDINGS, dequantize, quantize, scale_values
+from mxmoe.cpu.weights import quantize_weights
+from mxmoe.formats import NAN_SCALE, ROUNDINGS, dequantize, quantize, scale_values
 
 
 @numba.njit
@@ -43,19 +45,36 @@ def test_quantiser_matches_aiter(name, suffix, rounding):
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 def test_quantiser_matches_torch_on_fp32_beside_ties(rounding):
-    rng = torch.Generator().manual_seed(0)
-    quarters = torch.randint(1, 32, (4096, 32), generator=rng) / 4
-    x = (quarters.view(torch.int32) + torch.randint(-1, 2, quarters.shape, generator=rng).int()).view(torch.float32)
-    x *= (
-        torch.randn(x.shape, generator=rng).sign() * torch.randint(-100, 100, (len(x), 1), generator=rng).float().exp2()
-    )
+    x = golden_data.blocks_beside_ties(100)
     assert_quantised_to(x, rounding, *quantize(x, rounding))
+
+
+@pytest.mark.parametrize(("name", "suffix", "rounding"), golden_data.QUANTISERS)
+def test_weights_match_aiter(name, suffix, rounding):
+    x, codes, scales = golden_data.quantiser_blocks(name, suffix)
+    got_codes, got_scales = quantize_weights(x, ROUNDINGS[rounding])
+    assert torch.equal(got_codes, codes) and torch.equal(got_scales.flatten(), scales)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_weights_match_torch_from_subnormals_to_infinity(dtype, rounding):
+    any_bits = torch.randint(-(2**31), 2**31, (512, 32), generator=torch.Generator().manual_seed(0)).int()
+    x = torch.cat(
+        [golden_data.blocks_beside_ties(149), golden_data.blocks_beside_ties(12), any_bits.view(torch.float32)]
+    )
+    x[0], x[1], x[2:5, 7] = 0, -0.0, torch.tensor([torch.nan, torch.inf, -torch.inf])
+    (codes, scales), (got_codes, got_scales) = (
+        f(x.to(dtype), ROUNDINGS[rounding]) for f in (quantize, quantize_weights)
+    )
+    finite = scales.flatten() != NAN_SCALE
+    assert torch.equal(got_scales, scales) and torch.equal(got_codes[finite], codes[finite])
 
 
 def test_exp_is_far_within_the_near_tie_allowance():
     @emitted
     def exp_block(address) -> None:
-        address.store(blocks._exp(address.load(F32, 32)))
+        address.store(exp(address.load(F32, 32)))
 
     @numba.njit
     def exp_in_place(address, size):

@@ -9,10 +9,11 @@ import torch
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 
-from mxmoe.experts import Experts, Packed, SwiGLU
+from mxmoe.experts import Experts, SwiGLU
 from mxmoe.formats import CONTEST
 from mxmoe.hopper import backend
 from mxmoe.hopper.tiling import SHARED_BYTES, Features, configure, likely_variants
+from mxmoe.packing import Packed
 
 PLAIN = Features(CONTEST, True, False, False, True)
 

@@ -10,8 +10,9 @@ import torch
 from gpu.layers import INTERPRETED
 from triton.backends.compiler import GPUTarget
 
-from mxmoe.experts import GPT_OSS_SWIGLU, Experts, Packed
+from mxmoe.experts import GPT_OSS_SWIGLU, Experts
 from mxmoe.formats import CONTEST
+from mxmoe.packing import Packed
 from mxmoe.portable import backend
 from mxmoe.portable.tiling import choose_tiling
 

@@ -39,9 +39,6 @@ def test_quantiser_matches_aiter(name, suffix, rounding):
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 def test_quantiser_matches_torch_beside_ties_and_on_non_finite_blocks(rounding):
-    rng = torch.Generator().manual_seed(0)
-    quarters = torch.randint(1, 32, (4096, 32), generator=rng) / 4
-    x = (quarters.view(torch.int32) + torch.randint(-1, 2, quarters.shape, generator=rng).int()).view(torch.float32)
-    x *= torch.randn(x.shape, generator=rng).sign() * 2.0 ** torch.randint(-120, 120, (len(x), 1), generator=rng)
+    x = golden_data.blocks_beside_ties(120)
     x[0], x[1:4, 7] = 0, torch.tensor([torch.nan, torch.inf, -torch.inf])
     assert_quantised_to(x, rounding, *quantize(x, rounding))

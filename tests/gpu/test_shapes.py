@@ -20,9 +20,9 @@ from gpu.layers import (
 )
 
 import mxmoe
-from mxmoe.experts import Packed
 from mxmoe.gpu.pieces import MOST_ATOMIC_CHOICES, PIECE_BYTES, PIECE_TOKENS
 from mxmoe.hopper.tiling import LARGE_FROM
+from mxmoe.packing import Packed
 from mxmoe.portable.tiling import MOST_SLOTS
 
 pytestmark = pytest.mark.usefixtures("backend")

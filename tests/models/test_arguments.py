@@ -5,9 +5,10 @@ import sys
 
 import pytest
 import torch
-from models.oracle import Layer, assert_same_experts, normal, random_slots
+from models.oracle import DEVICES, Layer, assert_same_experts, normal, random_slots
 
 import mxmoe
+from mxmoe import packing
 from mxmoe.formats import quantize
 
 LAYER = Layer.random()
@@ -59,12 +60,18 @@ def test_autograd_notices_that_out_was_overwritten():
         assert torch.equal(call(out=X.clone()), call())
 
 
-@pytest.mark.parametrize("experts, hidden, width", [(3, 32, 32), (2, 288, 160), (1, 256, 256), (0, 64, 32)])
-def test_packing_round_trips(experts, hidden, width):
-    floats = normal(experts, 2 * width, hidden), normal(experts, width, hidden, seed=1).mT
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize("piece", [1, 1 << 18, 1 << 26], ids=["256 rows at a time", "in uneven pieces", "at once"])
+@pytest.mark.parametrize(
+    "experts, hidden, width", [(5, 32, 32), (2, 288, 160), (1, 256, 256), (2, 800, 544), (0, 64, 32)]
+)
+def test_packing_round_trips(experts, hidden, width, piece, where, monkeypatch):
+    monkeypatch.setattr(packing, "CPU_PIECE" if where == "cpu" else "GPU_PIECE", piece)
+    floats = normal(experts, 2 * width, hidden, device=where), normal(experts, width, hidden, seed=1, device=where).mT
     raw = *quantize(floats[0], "aiter"), *quantize(floats[1].contiguous(), "aiter")
-    for ours, theirs in zip(mxmoe.Experts.quantize(*floats).to_mxfp4(), raw, strict=True):
-        assert torch.equal(ours, theirs)
+    for packed in (mxmoe.Experts.quantize(*floats), mxmoe.Experts.from_mxfp4(*raw)):
+        assert all(torch.equal(ours, theirs) for ours, theirs in zip(packed.to_mxfp4(), raw, strict=True))
+        assert packed.down.codes.count_nonzero() == raw[2].count_nonzero()  # the padding is zero
 
 
 def test_mx_dtypes_and_the_contests_flat_scales():
