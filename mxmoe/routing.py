@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from mxmoe.layer import FLOATS, INTEGERS, refuse_gradients
 
@@ -47,7 +46,7 @@ def route(
     if top_groups is None and groups != 1:
         raise ValueError(f"groups={groups} needs top_groups, the number of groups that a token may use")
     top_groups = 1 if top_groups is None else top_groups
-    rule = Rule(top_k, scoring == "sigmoid", renormalize, groups, top_groups, float(scale), shared)
+    rule = Rule(top_k, scoring == "sigmoid", bool(renormalize), groups, top_groups, float(scale), shared)
     _check(logits, correction_bias, rule)
     if torch.compiler.is_compiling():
         return _operator(logits, correction_bias, *rule)
@@ -79,41 +78,17 @@ def _check(logits: Tensor, bias: Tensor | None, rule: Rule) -> None:
 
 
 def _choose(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
-    if not logits.is_cuda:
-        return _choose_in_torch(logits, bias, rule)
-    from mxmoe.gpu.topk import choose_experts
+    if logits.is_cuda:
+        from mxmoe.gpu.topk import choose_experts
 
-    return choose_experts(logits, bias, rule)
+        return choose_experts(logits, bias, rule)
+    if logits.is_meta or not logits.numel():
+        return empty_slots(logits, rule)
+    if not logits.is_cpu:
+        raise ValueError(f"mxmoe has no backend for device {logits.device}")
+    from mxmoe.cpu.topk import choose_on_cpu
 
-
-def _choose_in_torch(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
-    logits, count = logits.float(), logits.shape[-1]
-    scores = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
-    # Logits rank as their scores do, and still differ where those have saturated.
-    merit = scores + bias.detach() if bias is not None else scores if rule.groups > 1 else logits
-    if rule.groups > 1:
-        grouped = merit.unflatten(-1, (rule.groups, count // rule.groups))
-        best_groups = _best(grouped.topk(2).values.sum(-1), rule.top_groups).sort().values
-        members = best_groups[..., None] * grouped.shape[-1] + torch.arange(grouped.shape[-1], device=logits.device)
-        members = members.flatten(-2)
-        ids = members.gather(-1, _best(merit.gather(-1, members), rule.top_k))
-    else:
-        ids = _best(merit, rule.top_k)
-    weights = scores.gather(-1, ids)
-    if rule.renormalize:
-        weights /= weights.sum(-1, keepdim=True) + 1e-20
-    weights *= rule.scale
-    if rule.shared:
-        shared_ids = torch.arange(count, count + rule.shared, device=ids.device).expand(*ids.shape[:-1], -1)
-        weights, ids = pad(weights, (0, rule.shared), value=1.0), torch.cat([ids, shared_ids], -1)
-    return weights.contiguous(), ids.int().contiguous()
-
-
-def _best(merit: Tensor, count: int) -> Tensor:
-    """`topk` leaves ties open, and 16-bit logits often have them. So rank integers that end in the id."""
-    size = merit.abs().view(torch.int32)
-    keys = torch.where(merit < 0, -size, size).long()
-    return keys.mul_(MAX_EXPERTS).sub_(torch.arange(merit.shape[-1], device=merit.device)).topk(count).indices
+    return choose_on_cpu(logits, bias, rule)
 
 
 @torch.library.custom_op("mxmoe::route", mutates_args=())

@@ -40,7 +40,7 @@ def python_for(isa, *arguments, **variables):
 
 @pytest.mark.parametrize("isa", LESSER)
 def test_it_passes_the_kernels_tests(isa):
-    files = FOLDER / "test_kernel.py", FOLDER / "test_rounding.py"
+    files = FOLDER / "test_kernel.py", FOLDER / "test_rounding.py", FOLDER.parent / "models/test_routing.py::test_route"
     assert " passed" in python_for(isa, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files)
 
 

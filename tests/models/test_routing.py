@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from models import route_cases
 from models.oracle import DEVICES, normal
 from models.route_cases import CASES, SORT_TOKENS, sort_problem
 
 import mxmoe
-from mxmoe.routing import Rule
+from mxmoe.routing import MAX_EXPERTS, Rule
 
 
 def by_hand(
@@ -28,8 +30,8 @@ def by_hand(
     return [scores[e] / total * scale for e in ids] + [1] * shared, ids + [len(row) + s for s in range(shared)]
 
 
-def check(name, weights, ids):
-    logits, k, options = CASES[name]
+def check(case, weights, ids):
+    logits, k, options = case
     assert weights.shape == ids.shape == (*logits.shape[:-1], k + options.get("shared", 0))
     assert (weights.dtype, ids.dtype) == (torch.float32, torch.int32)
     for row, row_weights, row_ids in zip(*(t.flatten(0, -2) for t in (logits, weights, ids)), strict=True):
@@ -46,7 +48,36 @@ def check(name, weights, ids):
 def test_route(name, where):
     logits, k, options = CASES[name]
     options = {key: value.to(where) if torch.is_tensor(value) else value for key, value in options.items()}
-    check(name, *mxmoe.route(logits.to(where), k, **options))
+    check(CASES[name], *mxmoe.route(logits.to(where), k, **options))
+
+
+@settings(max_examples=80, derandomize=True, deadline=None)
+@given(st.data())
+def test_any_rule_on_a_cpu(data):
+    groups, size = data.draw(st.integers(1, 9)), data.draw(st.integers(2, 40))
+    top_groups, seed = data.draw(st.integers(1, groups)), data.draw(st.integers(0, 999))
+    options = {
+        "scoring": data.draw(st.sampled_from(["softmax", "sigmoid"])),
+        "renormalize": data.draw(st.booleans()),
+        "correction_bias": data.draw(st.sampled_from([None, normal(groups * size, seed=seed + 1).bfloat16() / 9])),
+        "groups": groups,
+        "top_groups": top_groups,
+        "shared": data.draw(st.integers(0, 2)),
+    }
+    dtype = data.draw(st.sampled_from([torch.bfloat16, torch.float16, torch.float32]))
+    logits, k = normal(3, groups * size, seed=seed).to(dtype), data.draw(st.integers(1, top_groups * size))
+    check((logits, k, options), *mxmoe.route(logits, k, **options))
+
+
+@pytest.mark.parametrize("groups", [1, MAX_EXPERTS // 2])
+def test_the_most_experts_on_every_cpu_thread(groups):
+    logits, options = normal(5, MAX_EXPERTS), {"groups": groups, "top_groups": min(groups, 3)}
+    check((logits, 5, options), *mxmoe.route(logits, 5, **options))
+
+
+def test_a_masked_expert_weighs_exactly_nothing():
+    for scoring in ("softmax", "sigmoid"):
+        assert mxmoe.route(torch.tensor([-torch.inf, 1.0]), 2, scoring=scoring)[0][1] == 0
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +91,7 @@ def interpreted(tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_kernel_in_the_interpreter(interpreted, name):
-    check(name, *interpreted[name])
+    check(CASES[name], *interpreted[name])
 
 
 @pytest.mark.parametrize("target", [("cuda", 90, 32), ("hip", "gfx950", 64)], ids=str)
