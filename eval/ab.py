@@ -11,17 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from eval.arms import Arm, Experiment, load_experiment, make_arms, other_version
+from eval.arms import Arm, Experiment, load_experiment, make_arms, other_version, shared_flags
 from eval.entrant import require_python, was_edited
-from eval.entry import FLAG_PREFIX
 from eval.errors import ConfigError
 from eval.heats import Heat, Side, Teams, run_heat
 from eval.options import Options
+from eval.saving import require_savable, save_best
 from eval.session import Plan, Session, require_writable
 from leaderboard.row import GEOMEAN, Row
 from leaderboard.sources import Sources, gather
 from leaderboard.store import write_atomically, write_row
-from leaderboard.table import write_table
 
 if TYPE_CHECKING:
     from eval.standings import Standings
@@ -82,6 +81,8 @@ def run_ab(
 
         teams: Teams | None = line_up(arms[1])
         plan = session.plan("benchmark")
+        if save:
+            require_savable(save, arms, plan.device_name)
         click.echo(f"{plan.describe(submission, 'A/B')}; {len(arms)} arms, {processes} processes each")
         journal = Journal(
             options.board / f"ab-{_key(plan, arms, sources, processes, options)}.unfinished", options.run_seed
@@ -130,7 +131,7 @@ def run_ab(
         unranked="A/B experiment",
         seed=journal.seed,
         source=sources[submission].keep(options.board),
-        flags=sources[submission].flags(_shared_flags(arms)),
+        flags=sources[submission].flags(shared_flags(arms)),
         intervals=standings.intervals(),
         **plan.row_fields(),
     )
@@ -138,7 +139,7 @@ def run_ab(
     if options.json:
         write_atomically(options.json, json.dumps(_everything(standings, row, plan, journal), indent=1).encode())
     if save:
-        _save(save, standings, plan)
+        save_best(save, standings, plan)
     journal.path.unlink(missing_ok=True)
     return 0 if passed else 1
 
@@ -148,10 +149,6 @@ def _key(plan: Plan, arms: list[Arm], sources: Mapping[Path, Sources], processes
     problem = [path.read_bytes() for path in plan.judge.oracle.problem.modules.values()]
     settings = FORMAT, processes, options.samples, options.seed, options.timeout, plan.row_fields(), plan.cases
     return hashlib.sha256(repr((code, sorted(problem), settings)).encode()).hexdigest()[:16]
-
-
-def _shared_flags(arms: list[Arm]) -> dict[str, str]:
-    return {key: value for key, value in arms[0].flags.items() if all(arm.flags.get(key) == value for arm in arms)}
 
 
 def _report_failures(standings: "Standings", plan: Plan, submission: Path, vs: str | None, options: Options) -> bool:
@@ -192,17 +189,3 @@ def _everything(standings: "Standings", row: Row, plan: Plan, journal: Journal) 
         "best": {case: best.name if (best := standings.best(case)) else None for case in standings.cases},
         "heats": heats,
     }
-
-
-def _save(path: Path, standings: "Standings", plan: Plan) -> None:
-    """The table gets each winner's own flags, and those of the submission's that all arms shared."""
-    whole_run = {key for key in _shared_flags(standings.arms) if not key.startswith(FLAG_PREFIX)}
-    winners = []
-    for case in plan.cases:
-        best = standings.best(case.name)
-        click.echo(f"Best for {case.name}: {best.name if best else 'none, since no arm passed'}")
-        if best:
-            winners.append((case.name, case.spec, {k: v for k, v in best.flags.items() if k not in whole_run}))
-    if winners:
-        write_table(path, plan.device_name, winners)
-    click.echo(f"Table: {path}" if winners else f"{path} is left as it was.")

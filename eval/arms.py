@@ -83,6 +83,10 @@ def make_arms(versions: list[Arm], experiment: Experiment, grid: Mapping[str, st
     return arms
 
 
+def shared_flags(arms: list[Arm]) -> dict[str, str]:
+    return {key: value for key, value in arms[0].flags.items() if all(arm.flags.get(key) == value for arm in arms)}
+
+
 def other_version(reference: str, submission: Path, board: Path, scratch: Path) -> Arm:
     """A file, a row of the board or a git ref. The last two are unpacked in `scratch`, with their own kernels."""
     if row := find_row(board, reference):

@@ -1,9 +1,9 @@
 """The per-shape table of flags: `ab --save` writes it, submission.py reads it."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from leaderboard.errors import BoardError
 from leaderboard.store import write_atomically
@@ -11,7 +11,27 @@ from leaderboard.store import write_atomically
 TABLE_FORMAT = 1
 TABLE_FLAG = "SUBMISSION_MOE_TABLE"
 
-Winner = tuple[str, Mapping[str, Any], Mapping[str, str]]  # a case's name and spec, the best flags
+
+class Shape(NamedTuple):
+    name: str
+    spec: dict[str, Any]  # a case's, without its seed
+    flags: dict[str, str]
+
+
+class Table(NamedTuple):
+    device: str
+    shapes: list[Shape]
+
+    def flags_for(self, spec: Mapping[str, Any]) -> dict[str, str]:
+        return next((shape.flags for shape in reversed(self.shapes) if shape.spec == _sizes(spec)), {})
+
+    def with_shape(self, name: str, spec: Mapping[str, Any], flags: Mapping[str, str]) -> "Table":
+        new = Shape(name, _sizes(spec), {key: value for key, value in flags.items() if key != TABLE_FLAG})
+        return Table(self.device, [*(shape for shape in self.shapes if shape.spec != new.spec), new])
+
+
+def _sizes(spec: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in spec.items() if key != "seed"}
 
 
 def default_table(submission: Path) -> Path:
@@ -19,32 +39,28 @@ def default_table(submission: Path) -> Path:
     return submission.with_suffix(".table.json")
 
 
-def write_table(path: Path, device: str, winners: Iterable[Winner]) -> None:
-    shapes = [
-        {
-            "name": name,
-            "spec": {key: value for key, value in spec.items() if key != "seed"},
-            "flags": {key: value for key, value in flags.items() if key != TABLE_FLAG},
-        }
-        for name, spec, flags in winners
-    ]
-    table = {"format": TABLE_FORMAT, "device": device, "shapes": shapes}
-    write_atomically(path, json.dumps(table, indent=1).encode() + b"\n")
+def table_in_use(submission: Path, flags: Mapping[str, str]) -> Table | None:
+    """The table file that our entry, or an edited copy of it, reads under `flags`."""
+    where, default = flags.get(TABLE_FLAG, "").strip(), default_table(submission)
+    if where.lower() == "off" or where.startswith("{") or not (where or default.exists()):
+        return None
+    return read_table(Path(where or default))
 
 
-def read_table(path: Path) -> dict[str, Any]:
-    """The table at `path`, with its flags as text and its sizes as integers."""
+def write_table(path: Path, table: Table) -> None:
+    content = {"format": TABLE_FORMAT, "device": table.device, "shapes": [shape._asdict() for shape in table.shapes]}
+    write_atomically(path, json.dumps(content, indent=1).encode() + b"\n")
+
+
+def read_table(path: Path) -> Table:
     try:
         table = json.loads(path.read_bytes())
         if table["format"] != TABLE_FORMAT:
             raise ValueError(f"its format is {table['format']!r}, and this release reads {TABLE_FORMAT}")
         shapes = [
-            {
-                "spec": {key: int(size) for key, size in shape["spec"].items()},
-                "flags": {key: str(value) for key, value in shape["flags"].items()},
-            }
+            Shape(shape.get("name", ""), _sizes(shape["spec"]), {key: str(v) for key, v in shape["flags"].items()})
             for shape in table["shapes"]
         ]
-        return {"format": TABLE_FORMAT, "device": str(table["device"]), "shapes": shapes}
+        return Table(str(table["device"]), shapes)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise BoardError(f"cannot use the table {path}: {type(error).__name__}: {error}") from None

@@ -1,6 +1,5 @@
 """A bundle: the directives, the chosen flags, then each module that the target GPU needs."""
 
-import json
 import os
 import re
 import subprocess
@@ -9,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from leaderboard.bundling import rules
 from leaderboard.bundling.condense import condense
@@ -19,7 +17,7 @@ from leaderboard.contest import DEFAULT_GPU, DEFAULT_LEADERBOARD, is_same_gpu
 from leaderboard.errors import BoardError
 from leaderboard.imports import HOME, LIBRARY, Finder, Module
 from leaderboard.sources import FLAG_NAME, environment_without_flags
-from leaderboard.table import TABLE_FLAG, default_table, read_table
+from leaderboard.table import TABLE_FLAG, TABLE_FORMAT, Table, table_in_use
 
 BACKENDS = ("hopper", "portable", "cpu")
 CODE_BUDGET_BYTES = 97_000  # of 100 KB; headings, flags and a table take the rest
@@ -66,7 +64,7 @@ def make_bundle(submission: Path, flags: Mapping[str, str], leaderboard: str | N
 
     table = None
     if TABLE_FLAG in finder.entry.text:  # our entry, or an edited copy of it
-        table = _table(finder.entry.path, flags)
+        table = table_in_use(finder.entry.path, flags)
         if flags or table:
             _check_settings(finder.entry.path, flags)
     parts = [f"#!POPCORN leaderboard {leaderboard}\n#!POPCORN gpu {gpu}"]
@@ -116,14 +114,6 @@ def _is_left_out(importer: str, imported: str, backend: str) -> bool:
     return package == LIBRARY and not in_backend and imported.split(".")[1:2] != [backend]
 
 
-def _table(submission: Path, flags: Mapping[str, str]) -> dict[str, Any] | None:
-    where = flags.get(TABLE_FLAG, "").strip()
-    default = default_table(submission)
-    if where.lower() == "off" or where.startswith("{") or not (where or default.exists()):
-        return None
-    return read_table(Path(where or default))
-
-
 def _check_settings(submission: Path, flags: Mapping[str, str]) -> None:
     """The entry refuses a bad flag or table when it is imported. Better here than on the runner, at a cost in quota."""
     command = [sys.executable, "-c", _IMPORT_ENTRY, str(submission), str(submission.parent), str(HOME)]
@@ -132,7 +122,7 @@ def _check_settings(submission: Path, flags: Mapping[str, str]) -> None:
         raise BoardError(done.stdout.strip())
 
 
-def _flags_section(flags: Mapping[str, str], table: Mapping[str, Any] | None) -> str:
+def _flags_section(flags: Mapping[str, str], table: Table | None) -> str:
     lines = [
         "# ---- flags, built in because the runner sets none ----",
         *["import json"] * bool(table),
@@ -141,13 +131,13 @@ def _flags_section(flags: Mapping[str, str], table: Mapping[str, Any] | None) ->
     ]
     lines += [f"os.environ[{name!r}] = {value!r}" for name, value in flags.items() if not table or name != TABLE_FLAG]
     if table:
-        head = "".join(f"{key!r}: {value!r}, " for key, value in table.items() if key != "shapes")
-        shapes = [f"    {json.dumps(shape)}," for shape in table["shapes"]]
-        lines += [f"os.environ[{TABLE_FLAG!r}] = json.dumps({{{head}'shapes': [", *shapes, "]})"]
+        head = f"'format': {TABLE_FORMAT}, 'device': {table.device!r}"
+        shapes = [f"    {{'spec': {shape.spec!r}, 'flags': {shape.flags!r}}}," for shape in table.shapes]
+        lines += [f"os.environ[{TABLE_FLAG!r}] = json.dumps({{{head}, 'shapes': [", *shapes, "]})"]
     return "\n".join(lines)
 
 
-def _warnings(text: str, flags: Mapping[str, str], table: Mapping[str, Any] | None, gpu: str) -> list[str]:
+def _warnings(text: str, flags: Mapping[str, str], table: Table | None, gpu: str) -> list[str]:
     warnings = list(filter(None, [rules.size_warning(text)]))
     for name in sorted(set(FLAG_NAME.findall(text)) & os.environ.keys() - flags.keys()):
         warnings.append(f"{name} is set in this shell but not built in; pass it with --env")
@@ -156,6 +146,6 @@ def _warnings(text: str, flags: Mapping[str, str], table: Mapping[str, Any] | No
             warnings.append(f"on the runner, {name} also acts on the reference, and is set after aiter's import")
         if name != TABLE_FLAG and os.path.isfile(value):
             warnings.append(f"{name} names a file that the runner will not have")
-    if table and gpu.upper() != "CPU" and not is_same_gpu(gpu, table["device"]):
-        warnings.append(f"the built-in table was measured on {table['device']}, not {gpu}")
+    if table and gpu.upper() != "CPU" and not is_same_gpu(gpu, table.device):
+        warnings.append(f"the built-in table was measured on {table.device}, not {gpu}")
     return warnings

@@ -1,14 +1,17 @@
 """`ab`: where arms come from, and one grid from its interruption to its saved table."""
 
+import json
 import signal
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from eval import ROOT
 from eval.arms import Arm, Experiment, load_experiment, make_arms, other_version
+from eval.device import device_name
 from eval.errors import ConfigError
 from leaderboard.row import Row
 from leaderboard.sources import gather
@@ -111,3 +114,36 @@ def test_an_interrupted_grid_resumes_and_saves_the_best_checked_arm(harness):
     assert everything["best"] == {"B1": "SUBMISSION_WAY=quick"}
     assert [len(times) for times in everything["heats"][0]["cases"]["B1"]["arm"]["times_us"]] == [5, 5, 5]
     assert not list(harness.board.glob("*.unfinished"))
+
+
+def save_beside_our_entry(harness, present, *arguments):
+    submission = harness.write("entry.py", (ROOT / "submission.py").read_text())
+    harness.write("entry.table.json", present)
+    suite = harness.suite(benchmarks=[{"bs": 4}, {"bs": 5}])
+    options = "--suite", suite, "--device", "cpu", "--processes", 3, "--samples", 2, "--save", "entry.table.json"
+    return harness("ab", "--submission", submission, *options, *arguments)
+
+
+def test_saving_one_shape_keeps_the_others_and_the_flags_that_it_ran_with(harness):
+    specs = [{key: size for key, size in harness.tiny.items() if key != "seed"} | {"bs": bs} for bs in (4, 5)]
+    shapes = [{"name": "tuned", "spec": spec, "flags": {"SUBMISSION_MOE_BLOCK_M": "64"}} for spec in specs]
+    present = json.dumps({"format": 1, "device": device_name(torch.device("cpu")), "shapes": shapes})
+    run = save_beside_our_entry(harness, present, "--env", "SUBMISSION_MOE_1STAGE_DEBUG=0,no", "--case", "B2")
+    assert run.code == 0, run.text
+    kept, saved = harness.json("entry.table.json")["shapes"]
+    assert kept == shapes[0] and saved["spec"] == specs[1]
+    assert saved["flags"].keys() == {"SUBMISSION_MOE_BLOCK_M", "SUBMISSION_MOE_1STAGE_DEBUG"}
+
+
+@pytest.mark.parametrize(
+    ("present", "flag", "cause"),
+    [
+        ("my notes", "SUBMISSION_A=0,1", "cannot use the table entry.table.json"),
+        ('{"format": 1, "device": "MI355X", "shapes": []}', "SUBMISSION_A=0,1", "measured on MI355X"),
+        ("", "MXMOE_ROUTE=int8,bf16", "MXMOE_ROUTE holds for a whole process"),
+    ],
+)
+def test_a_save_that_would_do_harm_is_refused_before_any_call(harness, present, flag, cause):
+    run = save_beside_our_entry(harness, present, "--env", flag)
+    assert (run.code, run.rows) == (2, []) and cause in run.text, run.text
+    assert (harness.folder / "entry.table.json").read_text() == present

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from leaderboard.bundling.bundle import make_bundle
-from leaderboard.table import default_table, write_table
+from leaderboard.table import Table, default_table, write_table
 from reference import check_implementation
 from task import generate_input
 
@@ -19,7 +19,7 @@ BLOCK_128 = {"SUBMISSION_MOE_BACKEND": "aiter", "SUBMISSION_MOE_BLOCK_M": "128"}
 def entry(tmp_path):
     """A copy of the submission, with a table beside it."""
     path = Path(shutil.copy(ROOT / "submission.py", tmp_path))
-    write_table(default_table(path), "AMD Instinct MI355X", [("B1", SPEC, BLOCK_128)])
+    write_table(default_table(path), Table("AMD Instinct MI355X", []).with_shape("B1", SPEC, BLOCK_128))
     return path
 
 
@@ -93,7 +93,7 @@ def test_a_table_saved_on_windows(load, aiter, entry):
 
 
 def test_a_table_cannot_set_a_variable_of_the_whole_process(load, entry, monkeypatch):
-    write_table(default_table(entry), "", [("B1", SPEC, {"AITER_BYPASS_TUNE_CONFIG": "1"})])
+    write_table(default_table(entry), Table("", []).with_shape("B1", SPEC, {"AITER_BYPASS_TUNE_CONFIG": "1"}))
     with pytest.raises(ValueError, match="AITER_BYPASS_TUNE_CONFIG cannot be set for one shape"):
         load(entry)
     monkeypatch.setenv("AITER_BYPASS_TUNE_CONFIG", "1")
