@@ -29,6 +29,10 @@ class Rounding:
     bump_from: int
     ties_away: bool
 
+    def __post_init__(self) -> None:
+        if not 0 < self.bump_from < 1 << 23:  # the GPU kernels take a carry of 0 to mean no quantisation
+            raise ValueError(f"bump_from must lie between 0 and 2^23, got {self.bump_from}")
+
     @property
     def carry(self) -> int:
         """Added to the largest magnitude's fp32 bits, this carries into the exponent just when the scale doubles."""

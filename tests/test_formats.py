@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mxmoe.formats import MAGNITUDES, ROUNDINGS, dequantize, quantize, round_trip, scale_values
+from mxmoe.formats import MAGNITUDES, ROUNDINGS, Rounding, dequantize, quantize, round_trip, scale_values
 from mxmoe.shuffle import shuffle_codes, shuffle_scales, unshuffle_codes, unshuffle_scales
 
 
@@ -44,6 +44,8 @@ def test_bad_arguments_are_named():
         quantize(torch.ones(33), "contest")
     with pytest.raises(ValueError, match="unknown rounding 'floor'"):
         quantize(torch.ones(32), "floor")
+    with pytest.raises(ValueError, match="bump_from"):
+        Rounding("floor", 1 << 23, ties_away=False)
 
 
 def test_shuffles_match_aiter_and_invert():

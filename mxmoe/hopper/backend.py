@@ -6,14 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxmoe.experts import PLAIN_SWIGLU, Experts
+from mxmoe.experts import Experts
 from mxmoe.formats import Rounding
 from mxmoe.gpu.combine import combine_launch
+from mxmoe.gpu.features import Features, biases_of, features_of
 from mxmoe.gpu.launch import Kernel, Launch
 from mxmoe.gpu.pieces import MOST_ATOMIC_CHOICES, carve, run_in_pieces
 from mxmoe.hopper.kernel import mxmoe_experts
 from mxmoe.hopper.prepare import mxmoe_prepare
-from mxmoe.hopper.tiling import Config, Features, active_share, configure, likely_variants
+from mxmoe.hopper.tiling import Config, active_share, configure, likely_variants
 from mxmoe.shuffle import round_up
 
 OUT_BYTES_IN_L2 = 24 << 20  # a larger result is added to by columns, so that the part being added to stays in L2
@@ -101,17 +102,13 @@ def _plan(
 def hopper_launches(
     x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, out: Tensor, rounding: Rounding | None, atomic: bool
 ) -> list[Launch]:
-    first_bias, second_bias, swiglu = experts.gate_up_bias, experts.down_bias, experts.swiglu
-    features = Features(rounding, atomic, first_bias is not None, second_bias is not None, swiglu == PLAIN_SWIGLU)
-    count, device = experts.count, x.device
+    features, count, device = features_of(experts, rounding, atomic), experts.count, x.device
     plan = _plan((*ids.shape, count, experts.hidden, experts.width), features, (x.dtype, ids.dtype), device)
     scratch = torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=device)
-    # Any fp32 tensor stands in for a bias that is not read.
-    biases = weights if first_bias is None else first_bias, weights if second_bias is None else second_bias
-    tensors = weights, out, *experts.gate_up, *experts.down, *biases, scratch
+    tensors = weights, out, *experts.gate_up, *experts.down, *biases_of(experts, weights), scratch
     launches = [
         Launch(plan.prepare, plan.prepare_programs, (x, ids, out, *experts.gate_up, scratch, *plan.prepare_numbers)),
-        Launch(plan.main, plan.main_programs, (*tensors, *plan.main_numbers, *map(float, swiglu))),
+        Launch(plan.main, plan.main_programs, (*tensors, *plan.main_numbers, *map(float, experts.swiglu))),
     ]
     if not atomic:
         launches.append(combine_launch(ids, out, scratch, plan.rows_at, count))

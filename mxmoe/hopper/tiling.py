@@ -3,9 +3,8 @@
 import os
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
-from mxmoe.formats import Rounding
+from mxmoe.gpu.features import Features
 from mxmoe.shuffle import round_up
 
 SMALL_SIZES = (8, 16, 24, 32, 40, 48)  # tokens of a task
@@ -15,14 +14,6 @@ PROMOTED_TILE = 48  # the most tokens for which registers hold two sets of sums
 LONG_STAGES_TO = 48  # the most tokens for which a bf16 stage holds two halves
 MOST_STAGES = 5
 SHARED_BYTES = 227 * 1024 - 256  # less what Triton takes for itself
-
-
-class Features(NamedTuple):
-    rounding: Rounding | None
-    atomic: bool
-    gate_up_bias: bool
-    down_bias: bool
-    plain_swiglu: bool
 
 
 @dataclass(frozen=True)
@@ -101,9 +92,9 @@ def _variants(sizes: tuple[int, ...], bf16_tile: int, int8: bool) -> tuple[Varia
 
 
 def configure(slots: int, experts: int, hidden: int, width: int, features: Features) -> Config:
-    rounding, large = features.rounding, slots >= LARGE_FROM * experts
-    sizes, int8 = _sizes(large), _tries_int8(large) and rounding is not None
-    tile, bf16_tile = sizes[-1], max(size for size in sizes if not rounding or size <= PROMOTED_TILE)
+    quantise, large = features.carry != 0, slots >= LARGE_FROM * experts
+    sizes, int8 = _sizes(large), _tries_int8(large) and quantise
+    tile, bf16_tile = sizes[-1], max(size for size in sizes if not quantise or size <= PROMOTED_TILE)
     subtiles, task_bytes = -(-tile // bf16_tile), 64 + tile * 8
     tables = (MOST_STAGES + 2) * task_bytes, 4 * round_up(experts + 1, 320), 4 * round_up(tile, 32), 64, 128
     ring_bytes = (SHARED_BYTES - round_up(sum(tables))) // 1024 * 1024
@@ -126,13 +117,8 @@ def configure(slots: int, experts: int, hidden: int, width: int, features: Featu
         barriers_at=barriers_at,
         shared_bytes=round_up(end),
         int8=int8,
-        quantise=rounding is not None,
-        carry=rounding.carry if rounding else 0,
-        ties_away=bool(rounding and rounding.ties_away),
-        atomic=features.atomic,
-        gate_up_bias=features.gate_up_bias,
-        down_bias=features.down_bias,
-        plain_swiglu=features.plain_swiglu,
+        quantise=quantise,
+        **features._asdict(),
     )
 
 

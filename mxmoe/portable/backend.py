@@ -1,31 +1,21 @@
 """The portable backend's host side: three launches for each piece of a batch, or four with the fixed-order combine."""
 
 from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxmoe.experts import PLAIN_SWIGLU, Experts
+from mxmoe.experts import Experts
 from mxmoe.formats import BLOCK, Rounding
 from mxmoe.gpu.combine import combine_launch
+from mxmoe.gpu.features import Features, biases_of, features_of
 from mxmoe.gpu.launch import Kernel, Launch
 from mxmoe.gpu.pieces import carve, run_in_pieces
 from mxmoe.portable.prepare import PIECE_BLOCKS, most_tiles, mxmoe_prepare
 from mxmoe.portable.products import mxmoe_down, mxmoe_gate_up
 from mxmoe.portable.tiling import Tiling, choose_tiling
 from mxmoe.shuffle import round_up
-
-
-class _Features(NamedTuple):
-    """Constants of the kernels, which name them in capitals."""
-
-    carry: int  # 0 leaves the activations in bf16
-    ties_away: bool
-    atomic: bool
-    gate_up_bias: bool
-    down_bias: bool
-    plain_swiglu: bool
 
 
 @cache
@@ -35,7 +25,8 @@ def architecture(device: torch.device) -> str:
 
 
 @cache
-def _kernels(tiling: Tiling, features: _Features, *variant: object) -> tuple[Kernel, Kernel, Kernel]:
+def _kernels(tiling: Tiling, features: Features, *variant: object) -> tuple[Kernel, Kernel, Kernel]:
+    """The kernels name their constants as the fields of `tiling` and `features`, in capitals."""
     known = {name.upper(): value for name, value in (tiling._asdict() | features._asdict()).items()}
 
     def kernel(function: Any, **options: Any) -> Kernel:
@@ -50,7 +41,7 @@ def _kernels(tiling: Tiling, features: _Features, *variant: object) -> tuple[Ker
 
 @lru_cache(maxsize=4096)
 def _plan(
-    shape: tuple[int, int, int, int, int], features: _Features, name: str, *variant: object
+    shape: tuple[int, int, int, int, int], features: Features, name: str, *variant: object
 ) -> tuple[list[Launch], int, int]:
     """The launches without their tensors, the place of the slots' rows, and the bytes of scratch."""
     tokens, top_k, experts, hidden, width = shape
@@ -80,19 +71,16 @@ def _plan(
 def portable_launches(
     x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, out: Tensor, rounding: Rounding | None, atomic: bool
 ) -> list[Launch]:
-    first_bias, second_bias, swiglu = experts.gate_up_bias, experts.down_bias, experts.swiglu
-    rule = (rounding.carry, rounding.ties_away) if rounding else (0, False)
-    features = _Features(*rule, atomic, first_bias is not None, second_bias is not None, swiglu == PLAIN_SWIGLU)
+    features = features_of(experts, rounding, atomic)
     shape = *ids.shape, experts.count, experts.hidden, experts.width
     plan = _plan(shape, features, architecture(x.device), x.dtype, ids.dtype, x.device)
     (prepare, gate_up, down), rows_at, scratch_bytes = plan
     scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=x.device)
-    # Any fp32 tensor stands in for a bias that is not read.
-    first = *experts.gate_up, weights if first_bias is None else first_bias, scratch
-    second = *experts.down, weights if second_bias is None else second_bias, weights, out, scratch
+    first_bias, second_bias = biases_of(experts, weights)
+    first, second = (*experts.gate_up, first_bias, scratch), (*experts.down, second_bias, weights, out, scratch)
     launches = [
         Launch(prepare.kernel, prepare.programs, (x, ids, out, scratch, *prepare.arguments)),
-        Launch(gate_up.kernel, gate_up.programs, (*first, *gate_up.arguments, *map(float, swiglu))),
+        Launch(gate_up.kernel, gate_up.programs, (*first, *gate_up.arguments, *map(float, experts.swiglu))),
         Launch(down.kernel, down.programs, (*second, *down.arguments)),
     ]
     if not atomic:

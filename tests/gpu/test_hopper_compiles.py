@@ -11,11 +11,12 @@ from triton.backends.compiler import GPUTarget
 
 from mxmoe.experts import Experts, SwiGLU
 from mxmoe.formats import CONTEST
+from mxmoe.gpu.features import Features
 from mxmoe.hopper import backend
-from mxmoe.hopper.tiling import SHARED_BYTES, Features, configure, likely_variants
+from mxmoe.hopper.tiling import SHARED_BYTES, configure, likely_variants
 from mxmoe.packing import Packed
 
-PLAIN = Features(CONTEST, True, False, False, True)
+PLAIN = Features(CONTEST.carry, True, True, False, False, True)
 
 
 def launches(tokens, hidden, width, rounding, dtype=torch.bfloat16, **extras):
@@ -71,7 +72,7 @@ def test_token_counts_share_two_kernels():
 @pytest.mark.parametrize("rounding", [CONTEST, None])
 def test_every_task_has_a_variant_and_room(rounding):
     for slots, experts in product([1, 9, 1000, 70_000], [1, 33, 257, 600, 4096]):
-        config = configure(slots, experts, 7168, 256, PLAIN._replace(rounding=rounding))
+        config = configure(slots, experts, 7168, 256, PLAIN._replace(carry=rounding.carry if rounding else 0))
         assert max(variant.tokens for variant in config.variants if variant.down) == config.tile
         assert max(v.tokens for v in config.variants if v.gate_up and not v.int8) == config.bf16_tile
         assert config.shared_bytes <= SHARED_BYTES and config.ring_bytes >= 2 * 70 * 1024
