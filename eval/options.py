@@ -3,13 +3,12 @@
 import secrets
 import shlex
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from shutil import which
 
 from eval import ROOT
-from eval.errors import ConfigError
 from leaderboard.store import DEFAULT_BOARD
 
 MODES = ("test", "benchmark", "leaderboard", "profile")
@@ -59,15 +58,3 @@ class Options:
         return shlex.join(
             program + [word for name, value in pairs if value is not None for word in (f"--{name}", str(value))]
         )
-
-
-def parse_flags(pairs: Iterable[str]) -> dict[str, str]:
-    flags: dict[str, str] = {}
-    for pair in pairs:
-        key, equals, value = pair.partition("=")
-        if not equals or not key.isidentifier():
-            raise ConfigError(f"--env takes KEY=VALUE, not {pair!r}")
-        if key in flags:
-            raise ConfigError(f"--env gives {key} twice")
-        flags[key] = value
-    return flags

@@ -19,7 +19,8 @@ if __name__ == "__main__":  # Python put eval/ first on the path, where its modu
     ]
 
 from eval.errors import ConfigError
-from eval.options import COMPILE_TIMEOUT_S, MODES, Options, parse_flags
+from eval.options import COMPILE_TIMEOUT_S, MODES, Options
+from leaderboard.commands.options import env_option
 from leaderboard.store import DEFAULT_BOARD
 
 BOARD_COMMANDS = ("board", "bundle", "upload")
@@ -89,7 +90,7 @@ def interruptible() -> Iterator[None]:
 )
 @run_options
 @click.option("--mode", type=click.Choice(MODES, case_sensitive=False), default="leaderboard", show_default=True)
-@click.option("--env", multiple=True, metavar="KEY=VALUE", help="Set a variable for the submission. Repeatable.")
+@env_option("Set a variable for the submission. Repeatable.")
 @click.option(
     "--in-process", is_flag=True, help="One marked call in this process, for debuggers and profilers. Never ranked."
 )
@@ -104,7 +105,7 @@ def cli(
     ctx: click.Context,
     submission: Path | None,
     mode: str,
-    env: tuple[str, ...],
+    flags: dict[str, str],
     in_process: bool,
     traces: Path,
     vs: str | None,
@@ -120,7 +121,7 @@ def cli(
         if any(ctx.get_parameter_source(name) == click.core.ParameterSource.COMMANDLINE for name in ctx.params):
             raise click.UsageError(f"options go after the command: {ctx.invoked_subcommand} --option ...")
         return
-    options, flags = Options(**shared), parse_flags(env)
+    options = Options(**shared)
     submission = options.submission(submission)
     if vs is not None and (mode != "profile" or in_process):
         raise ConfigError("--vs goes with --mode profile, or with the command ab")
@@ -140,7 +141,7 @@ def cli(
 @cli.command()
 @run_options
 @click.option("--vs", metavar="FILE|ROW|GIT_REF", help="The version to compare with: it is the first arm.")
-@click.option("--env", multiple=True, metavar="KEY=A,B", help="A flag's values. Several flags form a grid.")
+@env_option("A flag's values. Several flags form a grid.", "KEY=A,B")
 @click.option("--experiment", metavar="NAME|FILE", help="Arms from a file, such as those in configs/experiments.")
 @click.option(
     "--processes", type=click.IntRange(3, 32), default=4, show_default=True, help="Fresh processes for each arm."
@@ -151,7 +152,7 @@ def cli(
 def ab(
     submission: Path | None,
     vs: str | None,
-    env: tuple[str, ...],
+    flags: dict[str, str],
     experiment: str | None,
     processes: int,
     save: Path | None,
@@ -161,7 +162,7 @@ def ab(
     from eval.ab import run_ab
 
     options = Options(**shared)
-    sys.exit(run_ab(options.submission(submission), vs, parse_flags(env), experiment, processes, save, options))
+    sys.exit(run_ab(options.submission(submission), vs, flags, experiment, processes, save, options))
 
 
 @cli.command()

@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,19 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 def _parse_flags(_context: click.Context, _parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    flags: dict[str, str] = {}
     for pair in pairs:
-        if not re.match(r"[A-Za-z_]\w*=", pair):
+        key, equals, value = pair.partition("=")
+        if not equals or not key.isidentifier():
             raise click.BadParameter(f"expected KEY=VALUE, got {pair!r}")
-    return dict(pair.split("=", 1) for pair in pairs)
+        if key in flags:
+            raise click.BadParameter(f"{key} is given twice")
+        flags[key] = value
+    return flags
+
+
+def env_option(text: str, metavar: str = "KEY=VALUE") -> Callable[..., Any]:
+    return click.option("--env", "flags", multiple=True, callback=_parse_flags, metavar=metavar, help=text)
 
 
 board_option = click.option(
@@ -30,7 +38,5 @@ gpu_option = click.option("--gpu", help=f"The GPU, as KernelBot names it.  [defa
 
 def bundle_options(command: Callable[..., Any]) -> Callable[..., Any]:
     submission = click.option("--submission", type=FILE, required=True, help="The file with custom_kernel.")
-    flags = click.option(
-        "--env", "flags", multiple=True, callback=_parse_flags, metavar="KEY=VALUE", help="A flag to build in."
-    )
+    flags = env_option("A flag to build in.")
     return submission(flags(leaderboard_option(gpu_option(command))))

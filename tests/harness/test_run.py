@@ -86,6 +86,7 @@ def test_a_submission_that_cannot_load_gets_a_short_message_and_no_row(harness, 
     ("arguments", "cause"),
     [
         (["--env", "NOVALUE"], "KEY=VALUE"),
+        (["--env", "A=1", "--env", "A=2"], "A is given twice"),
         (["--device", "tpu"], "--device must be"),
         (["--device", "cuda:99"], "GPUs"),
         (["--rounding", "up"], "choose from contest"),
