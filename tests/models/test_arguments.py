@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from models.oracle import DEVICES, Layer, assert_same_experts, normal, random_slots
+from torch._subclasses import FakeTensorMode
 
 import mxmoe
 from mxmoe import packing
@@ -95,6 +96,15 @@ def test_mx_dtypes_and_the_contests_flat_scales():
 def test_bad_weights(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_a_tensor_with_no_memory_is_refused():
+    with FakeTensorMode():
+        with pytest.raises(TypeError, match="memory of its own"):
+            mxmoe.Experts.quantize(torch.empty(2, 64, 32), torch.empty(2, 32, 32))
+        with pytest.raises(TypeError, match="memory of its own"):
+            mxmoe.route(torch.empty(3, 8), 2)
 
 
 def test_importing_the_package_needs_no_torch():
