@@ -176,10 +176,14 @@ def sum_slots(
     return out
 
 
-def _is_aligned(tensor: Tensor) -> bool:
+def address_of(tensor: Tensor) -> int:
     if not (address := tensor.data_ptr()) and tensor.numel():
         raise TypeError(f"expected a tensor with memory of its own, got a {type(tensor).__name__}: pass its local part")
-    return tensor.is_contiguous() and not address % 16
+    return address
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    return not address_of(tensor) % 16 and tensor.is_contiguous()
 
 
 def aligned(tensor: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from mxmoe.cpu.memory import array_at, clear
 from mxmoe.cpu.threads import parallel_for
 from mxmoe.cpu.vector import F32, Value, branch, emitted, loop
 from mxmoe.formats import BLOCK, INFINITY_BITS
-from mxmoe.layer import aligned
+from mxmoe.layer import address_of
 from mxmoe.routing import MAX_EXPERTS, Rule, empty_slots
 
 LOGITS_PER_THREAD = 4096  # routing fewer takes less time than waking a thread
@@ -158,9 +158,9 @@ def _route_tokens(first: int, end: int, address: int) -> None:
 
 def choose_on_cpu(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
     weights, ids = empty_slots(logits, rule)
-    logits = aligned(logits.float() if logits.dtype is torch.float16 else logits)
-    bias = None if bias is None else aligned(bias.float())
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (logits, bias, weights, ids)]
+    logits = (logits.float() if logits.dtype is torch.float16 else logits).contiguous()
+    bias = None if bias is None else bias.float().contiguous()
+    addresses = [0 if tensor is None else address_of(tensor) for tensor in (logits, bias, weights, ids)]
     experts = logits.shape[-1]
     batch = _pack_batch(*addresses, logits.element_size(), experts, *rule)
     parallel_for(logits.numel() // experts, -(-LOGITS_PER_THREAD // experts), _route_tokens.address, batch)

@@ -10,7 +10,7 @@ from mxmoe.cpu.callbacks import callback, passing
 from mxmoe.cpu.threads import BLOCKS_PER_THREAD, parallel_for
 from mxmoe.cpu.vector import I8, I16, I32, Value, emitted
 from mxmoe.formats import BLOCK, INFINITY_BITS, NAN_SCALE, Rounding
-from mxmoe.layer import aligned
+from mxmoe.layer import address_of
 
 
 class Blocks(NamedTuple):
@@ -46,8 +46,8 @@ def _quantize_blocks(first: int, end: int, address: int) -> None:
 
 
 def quantize_weights(x: Tensor, rule: Rounding) -> tuple[Tensor, Tensor]:
-    x = aligned(x if x.dtype is torch.bfloat16 else x.float())
+    x = (x if x.dtype is torch.bfloat16 else x.float()).contiguous()
     codes, scales = (x.new_empty(*x.shape[:-1], x.shape[-1] // per, dtype=torch.uint8) for per in (2, BLOCK))
-    arguments = x.data_ptr(), codes.data_ptr(), scales.data_ptr(), x.element_size(), rule.carry, rule.ties_away
+    arguments = *map(address_of, (x, codes, scales)), x.element_size(), rule.carry, rule.ties_away
     parallel_for(scales.numel(), BLOCKS_PER_THREAD, _quantize_blocks.address, _pack_blocks(*arguments))
     return codes, scales
