@@ -10,7 +10,7 @@ from eval.arms import Arm, shared_flags
 from eval.entry import FLAG_PREFIX
 from eval.errors import ConfigError
 from eval.session import Plan
-from leaderboard.table import TABLE_FLAG, Table, default_table, read_table, table_in_use, write_table
+from leaderboard.table import Table, default_table, read_table, reads_tables, table_in_use, write_table
 
 if TYPE_CHECKING:
     from eval.standings import Standings
@@ -21,7 +21,7 @@ def require_savable(path: Path, arms: list[Arm], device: str) -> None:
     _present_table(path, device)
     submission, shared = arms[0].submission, shared_flags(arms)
     foreign = sorted({key for arm in arms for key in arm.flags if not key.startswith(FLAG_PREFIX)} - shared.keys())
-    if foreign and _reads_tables(submission) and path.resolve() == default_table(submission.resolve()):
+    if foreign and reads_tables(submission) and path.resolve() == default_table(submission.resolve()):
         raise ConfigError(
             f"--save {path}: {foreign[0]} holds for a whole process, so {submission.name} would refuse a table that "
             "sets it for one shape. Leave out --save, and pass the best value with --env"
@@ -36,7 +36,7 @@ def save_best(path: Path, standings: "Standings", plan: Plan) -> None:
         best = standings.best(case.name)
         click.echo(f"Best for {case.name}: {best.name if best else 'none, since no arm passed'}")
         if best:
-            used = _reads_tables(best.submission) and table_in_use(best.submission.resolve(), os.environ | best.flags)
+            used = table_in_use(best.submission.resolve(), os.environ | best.flags)
             flags = (used.flags_for(case.spec) if used else {}) | best.flags
             table = table.with_shape(case.name, case.spec, {k: v for k, v in flags.items() if k not in whole_run})
     if table is not before:
@@ -49,7 +49,3 @@ def _present_table(path: Path, device: str) -> Table:
     if table.device != device:
         raise ConfigError(f"--save {path}: it was measured on {table.device}, not {device}; move it or choose another")
     return table
-
-
-def _reads_tables(submission: Path) -> bool:
-    return TABLE_FLAG.encode() in submission.read_bytes()

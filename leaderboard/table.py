@@ -39,9 +39,16 @@ def default_table(submission: Path) -> Path:
     return submission.with_suffix(".table.json")
 
 
+def reads_tables(submission: Path) -> bool:
+    """Whether it is our entry, or an edited copy of it."""
+    return TABLE_FLAG.encode() in submission.read_bytes()
+
+
 def table_in_use(submission: Path, flags: Mapping[str, str]) -> Table | None:
-    """The table file that our entry, or an edited copy of it, reads under `flags`."""
+    """The table file that the submission reads under `flags`, if any."""
     where, default = flags.get(TABLE_FLAG, "").strip(), default_table(submission)
+    if not reads_tables(submission):
+        return None
     if where.lower() == "off" or where.startswith("{") or not (where or default.exists()):
         return None
     return read_table(Path(where or default))

@@ -17,7 +17,7 @@ from leaderboard.contest import DEFAULT_GPU, DEFAULT_LEADERBOARD, is_same_gpu
 from leaderboard.errors import BoardError
 from leaderboard.imports import HOME, LIBRARY, Finder, Module
 from leaderboard.sources import FLAG_NAME, environment_without_flags
-from leaderboard.table import TABLE_FLAG, TABLE_FORMAT, Table, table_in_use
+from leaderboard.table import TABLE_FLAG, TABLE_FORMAT, Table, reads_tables, table_in_use
 
 BACKENDS = ("hopper", "portable", "cpu")
 CODE_BUDGET_BYTES = 97_000  # of 100 KB; headings, flags and a table take the rest
@@ -62,11 +62,9 @@ def make_bundle(submission: Path, flags: Mapping[str, str], leaderboard: str | N
         for path in module.kernel_files():
             raise BoardError(f"cannot bundle {module.label}: the server takes one file, so put {path.name} in a string")
 
-    table = None
-    if TABLE_FLAG in finder.entry.text:  # our entry, or an edited copy of it
-        table = table_in_use(finder.entry.path, flags)
-        if flags or table:
-            _check_settings(finder.entry.path, flags)
+    table = table_in_use(finder.entry.path, flags)
+    if (flags or table) and reads_tables(finder.entry.path):
+        _check_settings(finder.entry.path, flags)
     parts = [f"#!POPCORN leaderboard {leaderboard}\n#!POPCORN gpu {gpu}"]
     if given_up:
         parts.append(f"# To keep this file small, mxmoe's modules do without: {', '.join(given_up)}.")
