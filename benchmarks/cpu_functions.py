@@ -3,6 +3,7 @@
 import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from statistics import median
 from typing import Any
 
@@ -61,15 +62,18 @@ def times_us(*calls: Call) -> list[float]:
     return [median(times_s) * 1e6 for times_s in zip(*turns, strict=True)]
 
 
+def table(races: Iterator[Race], timer: Callable[[Call, Call], list[float]]) -> str:
+    rows = []
+    for name, ours, yardstick, theirs in races:
+        ours_us, theirs_us = timer(ours, theirs)
+        rows.append([name, ours_us, yardstick, theirs_us])
+    return tabulate(rows, ["Function", "µs", "Yardstick", "µs"], "pipe", floatfmt=",.0f")
+
+
 def main() -> None:
     torch.manual_seed(0)
-    rows = []
-    for races in (routing(1), routing(16384), *(layer(name, *sizes) for name, sizes in LAYERS.items())):
-        for name, ours, yardstick, theirs in races:
-            ours_us, theirs_us = times_us(ours, theirs)
-            rows.append([name, ours_us, yardstick, theirs_us])
-    print(f"{describe_machine()}, {torch.get_num_threads()} threads\n")
-    print(tabulate(rows, ["Function", "µs", "Yardstick", "µs"], "pipe", floatfmt=",.0f"))
+    races = chain(routing(1), routing(16384), *(layer(name, *sizes) for name, sizes in LAYERS.items()))
+    print(f"{describe_machine()}, {torch.get_num_threads()} threads\n\n{table(races, times_us)}")
 
 
 if __name__ == "__main__":

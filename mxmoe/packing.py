@@ -42,6 +42,8 @@ def pack_floats(matrices: Tensor, rule: Rounding, stack: Stack) -> Packed:
     quantizer: Callable[[Tensor, Rounding], tuple[Tensor, Tensor]] = quantize
     if matrices.is_cpu:
         from mxmoe.cpu.weights import quantize_weights as quantizer
+    elif matrices.is_cuda:
+        from mxmoe.gpu.weights import quantize_weights as quantizer
     matrices = matrices.reshape(stack)
     return _pack(lambda piece: quantizer(matrices[piece].contiguous(), rule), stack, matrices.device)
 

@@ -45,3 +45,10 @@ def blocks_beside_ties(binades):
     x = (quarters.view(torch.int32) + torch.randint(-1, 2, quarters.shape, generator=rng).int()).view(torch.float32)
     signs = torch.randn(x.shape, generator=rng).sign()
     return x * signs * 2.0 ** torch.randint(-binades, binades, (len(x), 1), generator=rng)
+
+
+def blocks_of_any_size():
+    any_bits = torch.randint(-(2**31), 2**31, (512, 32), generator=torch.Generator().manual_seed(0)).int()
+    x = torch.cat([blocks_beside_ties(149), blocks_beside_ties(12), any_bits.view(torch.float32)])
+    x[0], x[1], x[2:5, 7] = 0, -0.0, torch.tensor([torch.nan, torch.inf, -torch.inf])
+    return x

@@ -59,11 +59,7 @@ def test_weights_match_aiter(name, suffix, rounding):
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
 def test_weights_match_torch_from_subnormals_to_infinity(dtype, rounding):
-    any_bits = torch.randint(-(2**31), 2**31, (512, 32), generator=torch.Generator().manual_seed(0)).int()
-    x = torch.cat(
-        [golden_data.blocks_beside_ties(149), golden_data.blocks_beside_ties(12), any_bits.view(torch.float32)]
-    )
-    x[0], x[1], x[2:5, 7] = 0, -0.0, torch.tensor([torch.nan, torch.inf, -torch.inf])
+    x = golden_data.blocks_of_any_size()
     (codes, scales), (got_codes, got_scales) = (
         f(x.to(dtype), ROUNDINGS[rounding]) for f in (quantize, quantize_weights)
     )

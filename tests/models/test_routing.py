@@ -12,6 +12,7 @@ from models.oracle import DEVICES, normal
 from models.route_cases import CASES, SORT_TOKENS, sort_problem
 
 import mxmoe
+from mxmoe.formats import AITER
 from mxmoe.routing import MAX_EXPERTS, Rule
 
 
@@ -100,6 +101,7 @@ def test_the_kernels_compile(target):
     from triton.backends.compiler import GPUTarget
 
     from mxmoe.gpu.topk import route_kernel, sort_kernel
+    from mxmoe.gpu.weights import weights_kernel
 
     floats, ids = torch.empty(1), torch.empty(1, dtype=torch.int32)
     for rule, bias in ((Rule(8, True, True, 8, 4, 2.5, 1), torch.float32), (Rule(8, False, False, 1, 1, 1, 0), None)):
@@ -108,6 +110,7 @@ def test_the_kernels_compile(target):
         )
     for warps in (1, 8):
         assert sort_kernel(warps).compile((ids.long(), 1, ids, ids), GPUTarget(*target)).kernel
+    assert weights_kernel(AITER).compile((floats.bfloat16(), ids.byte(), ids.byte(), 1), GPUTarget(*target)).kernel
 
 
 def test_deepseeks_router_in_transformers_agrees():
