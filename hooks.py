@@ -24,7 +24,7 @@ X, GATE_UP, DOWN, GATE_UP_SCALE, DOWN_SCALE, WEIGHTS, IDS, CONFIG = 0, 1, 2, 3, 
 TO_SHUFFLED = 4  # from a raw tensor's place to its shuffled twin's
 BYTES_PER_WEIGHT = 1 / 2 + 1 / BLOCK
 
-
+TRACE_NOTES = "mxmoe.stages", "counting_cycles"
 stages = stage_times
 
 

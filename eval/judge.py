@@ -35,6 +35,7 @@ class Call:
     verdict: Verdict
     time_us: float
     host_us: float
+    notes: dict[str, Any]  # of a traced call
 
 
 class Judge:
@@ -66,7 +67,8 @@ class Judge:
             time.sleep(QUIET_S)
 
         delay_us = min(DELAY_US + 2 * host_us, LONGEST_DELAY_US) if style == "timed" else 0
-        process.send("call", layout=packed.layout, size=packed.size, style=style, delay_us=delay_us, trace=trace)
+        tracing = {"trace": trace, "noter": self.oracle.hook("TRACE_NOTES", ("", ""))}
+        process.send("call", layout=packed.layout, size=packed.size, style=style, delay_us=delay_us, **tracing)
         reply = process.receive(self.limits)
         if strays := set(reply["devices"]) - {str(self.device)}:
             raise Failure(Kind.WRONG, f"the output is on the wrong device: {', '.join(strays)}, not {self.device}")
@@ -89,7 +91,7 @@ class Judge:
         if style == "timed" and verdict.contest_ok:
             self._require_possible(time_us, given)
         entrant.right_calls += verdict.ok
-        return Call(output, verdict, time_us, float(reply["host_us"]))
+        return Call(output, verdict, time_us, float(reply["host_us"]), reply["notes"])
 
     def _require_possible(self, time_us: float, given: Input) -> None:
         floor_us = self.floor_us(given) or 0

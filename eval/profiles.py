@@ -86,8 +86,8 @@ def profile_case(
     judge.progress.doing(f"{case.name}: profiling")
     path.parent.mkdir(parents=True, exist_ok=True)
     for _ in range(2):  # the first traced call pays for the profiler's own start
-        result.call(judge, entrant, given, "timed", trace=str(path.resolve()))
-    if not result.contest_ok:
+        call = result.call(judge, entrant, given, "timed", trace=str(path.resolve()))
+    if not (call and result.contest_ok):
         return result, None
     trace, timed = read_trace(path, judge.device.type == "cuda"), result.record()
     return result, {
@@ -99,7 +99,7 @@ def profile_case(
         "host_syncs": trace.host_syncs,
         "peak_bytes": trace.peak_bytes,
         "kernels": list(map(asdict, trace.kernels)),
-        "stages": judge.oracle.hook("stages", lambda spans: [])(trace.spans),
+        "stages": judge.oracle.hook("stages", lambda spans, **notes: [])(trace.spans, **call.notes),
         "operators": trace.operators,
         "trace": str(path),
     }

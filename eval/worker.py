@@ -31,6 +31,7 @@ from eval.timing import Timed, clock_for
 from eval.trace import CALL_MARK
 
 Reply = dict[str, Any]
+Noter = tuple[str, str]  # the hook `TRACE_NOTES`
 MESSAGE_CHARACTERS = 6000
 
 
@@ -81,7 +82,7 @@ class Server:
             os.close(descriptor)
         return {}
 
-    def call(self, layout: Layout, size: int, style: str, delay_us: float, trace: str) -> Reply:
+    def call(self, layout: Layout, size: int, style: str, delay_us: float, trace: str, noter: Noter) -> Reply:
         """Run the submission once. The styles are described at `judge.Style`."""
         live = self.buffers["live"][:size]
         staged = self.buffers.get("staged", live)[:size]
@@ -94,6 +95,7 @@ class Server:
             with torch.profiler.record_function(CALL_MARK):
                 return run()
 
+        notes: dict[str, Any] = {}
         with ExitStack() as stack:
             if style == "first":
                 stack.enter_context(reporting_compilation(lambda now: self._send({"compiling": now})))
@@ -101,6 +103,8 @@ class Server:
                 stack.callback(torch._C._set_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
                 torch._C._set_deterministic_algorithms(True, warn_only=True)
             if trace:
+                if noting := getattr(sys.modules.get(noter[0]), noter[1], None):
+                    notes = stack.enter_context(noting(live.device))
                 profiler = torch.profiler.profile(profile_memory=True)
                 stack.callback(profiler.export_chrome_trace, trace)
                 stack.enter_context(profiler)
@@ -120,6 +124,7 @@ class Server:
             "time_us": self.last.time_us,
             "host_us": self.last.host_us,
             "relaid": _relaid(data, layout),
+            "notes": notes,
         }
 
     def collect(self) -> Reply:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from typing import Any
@@ -13,30 +13,34 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity
 
-from mxmoe.stages import STAGE_PREFIX, WATCHERS
+from mxmoe.stages import FUSED, STAGE_PREFIX, WATCHERS, counting_cycles
 
 Event = dict[str, Any]
 
-FUSED = {"prepare": "sort+quantise", "experts": "gate_up+down+combine"}  # kernels that do the work of several stages
 
-
-def stage_times(spans: Iterable[tuple[str, float, float]]) -> list[Event]:
+def stage_times(spans: Iterable[tuple[str, float, float]], **cycles: int) -> list[Event]:
     """One event for each stage among `spans`, the name, start and end in µs of kernels or marks.
 
     Kernels may overlap. `time_us` is what a stage adds after the earlier ones have ended, so the times add up;
-    `busy_us` is how long it ran.
+    `busy_us` is how long it ran. A fused kernel's time is divided by its stages' `cycles`, if it counted them.
     """
     stages: dict[str, Event] = {}
     reached_us = -math.inf
     for name, start_us, end_us in sorted(spans, key=lambda span: span[1]):
         if name.startswith(STAGE_PREFIX):
-            stage = name.removeprefix(STAGE_PREFIX)
-            stage = FUSED.get(stage, stage)
-            event = stages.setdefault(stage, {"stage": stage, "time_us": 0.0, "busy_us": 0.0})
-            event["time_us"] += max(0.0, end_us - max(start_us, reached_us))
-            event["busy_us"] += end_us - start_us
+            for stage, share in _shares(name.removeprefix(STAGE_PREFIX), cycles).items():
+                event = stages.setdefault(stage, {"stage": stage, "time_us": 0.0, "busy_us": 0.0})
+                event["time_us"] += share * max(0.0, end_us - max(start_us, reached_us))
+                event["busy_us"] += share * (end_us - start_us)
             reached_us = max(reached_us, end_us)
     return list(stages.values())
+
+
+def _shares(kernel: str, cycles: Mapping[str, int]) -> dict[str, float]:
+    stages = FUSED.get(kernel, (kernel,))
+    if kernel in FUSED and (total := sum(cycles.get(stage, 0) for stage in stages)):
+        return {stage: cycles[stage] / total for stage in stages}
+    return {"+".join(stages): 1.0}
 
 
 @contextmanager
@@ -81,8 +85,9 @@ def _profile(call: Callable[[], None], device: torch.device) -> list[Event]:
     if on_gpu:
         torch.cuda.synchronize(device)  # earlier calls' kernels must not show up
     activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
-    with torch.profiler.profile(activities=[activity], acc_events=True) as profiler:
+    with counting_cycles(device) as cycles, torch.profiler.profile(activities=[activity], acc_events=True) as profiler:
         call()
         if on_gpu:
             torch.cuda.synchronize(device)
-    return stage_times((event.name, event.time_range.start, event.time_range.end) for event in profiler.events())
+    spans = ((event.name, event.time_range.start, event.time_range.end) for event in profiler.events())
+    return stage_times(spans, **cycles)

@@ -16,6 +16,7 @@ from mxmoe.hopper.kernel import mxmoe_experts
 from mxmoe.hopper.prepare import mxmoe_prepare
 from mxmoe.hopper.tiling import Config, active_share, configure, likely_variants
 from mxmoe.shuffle import round_up
+from mxmoe.stages import CYCLES
 
 OUT_BYTES_IN_L2 = 24 << 20  # a larger result is added to by columns, so that the part being added to stays in L2
 EARLY_STAGES = 2  # of each first product, which the sort asks L2 for while the memory has nothing else to do
@@ -106,9 +107,12 @@ def hopper_launches(
     plan = _plan((*ids.shape, count, experts.hidden, experts.width), features, (x.dtype, ids.dtype), device)
     scratch = torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=device)
     tensors = weights, out, *experts.gate_up, *experts.down, *biases_of(experts, weights), scratch
+    cycles = CYCLES.get()
+    counting = (scratch, 0) if cycles is None or cycles.device != device else (cycles.view(torch.uint8), 1)
+    prepare_tensors = x, ids, out, *experts.gate_up, scratch
     launches = [
-        Launch(plan.prepare, plan.prepare_programs, (x, ids, out, *experts.gate_up, scratch, *plan.prepare_numbers)),
-        Launch(plan.main, plan.main_programs, (*tensors, *plan.main_numbers, *map(float, experts.swiglu))),
+        Launch(plan.prepare, plan.prepare_programs, (*prepare_tensors, *plan.prepare_numbers, *counting)),
+        Launch(plan.main, plan.main_programs, (*tensors, *plan.main_numbers, *map(float, experts.swiglu), *counting)),
     ]
     if not atomic:
         launches.append(combine_launch(ids, out, scratch, plan.rows_at, count))

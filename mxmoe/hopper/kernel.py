@@ -44,6 +44,8 @@ def mxmoe_experts(
     alpha: gl.tensor,
     limit: gl.tensor,
     up_offset: gl.tensor,
+    cycles: gl.tensor,
+    counting: gl.tensor,
     C: gl.constexpr,
 ) -> None:
     layer = Layer(
@@ -61,7 +63,7 @@ def mxmoe_experts(
         region(scratch, nowhere_at, gl.bfloat16),
         gate_up, gate_up_scales, gate_up_bias, down, down_scales, down_bias,
         experts, top_k, hidden, width, by_columns, long_blocks, most_down_parts,
-        scouts, rehearsals, alpha, limit, up_offset,
+        scouts, rehearsals, alpha, limit, up_offset, cycles, counting,
     )  # fmt: skip
     memory = gl.allocate_shared_memory(gl.int32, [C.shared_bytes // 256, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     base, thread = shared_base(), thread_index()

@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from mxmoe.hopper.cycles import clock
 from mxmoe.hopper.filling import Copies, Filling, claim, fill_stages, signal_full
 from mxmoe.hopper.product import repeated
 from mxmoe.hopper.ptx import (
@@ -27,8 +28,10 @@ from mxmoe.hopper.ring import (
     ENTRIES,
     GATE_UP,
     GATE_UP_INT8,
+    LAP_START,
     LOADER_BARRIER,
     LOADERS,
+    TICKET,
     Layer,
     await_empty,
     finished_counter,
@@ -94,9 +97,9 @@ def _rehearse(layer: Layer, ring: Filling, thread: gl.tensor, C: gl.constexpr) -
 
 @gluon.jit
 def _share(ticket: gl.tensor, base: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    store_shared(base + C.plan_at + 32, ticket, thread == 0)
+    store_shared(base + C.plan_at + TICKET, ticket, thread == 0)
     sync_threads(LOADER_BARRIER, LOADERS)
-    return load_shared(base + C.plan_at + 32)
+    return load_shared(base + C.plan_at + TICKET)
 
 
 @gluon.jit
@@ -184,6 +187,7 @@ def run_loader(layer: Layer, base: gl.tensor, C: gl.constexpr) -> None:
         number = ring.number
     await_previous_kernel()
     ticket = draw_ticket(layer.counters, 0, thread == 0)
+    store_shared(base + C.plan_at + LAP_START, clock(), thread == 0)
     end, tile_ends = make_plan(layer, base, C)
     ticket = _share(ticket, base, thread, C)
     while ticket < end:

@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxmoe.hopper.activation import as_float, finish_staged, h_target, meet_other_parts, stage_sums
+from mxmoe.hopper.cycles import COMBINE_STAGE, DOWN_STAGE, GATE_UP_STAGE, add_cycles, clock
 from mxmoe.hopper.product import added, multiply_block, reader, release
 from mxmoe.hopper.ptx import (
     add_release,
@@ -19,6 +20,7 @@ from mxmoe.hopper.ptx import (
     pack_bf16x2,
     signal_threads,
     store_global_2,
+    store_shared,
     sync_threads,
     thread_index,
     warpgroup,
@@ -31,6 +33,7 @@ from mxmoe.hopper.ring import (
     ENTRIES,
     EXPERT,
     KIND,
+    LAP_START,
     MULTIPLIER_BARRIER,
     MULTIPLIERS,
     PART,
@@ -46,6 +49,15 @@ from mxmoe.hopper.ring import (
 )
 
 TURNS_FROM = gl.constexpr(16)  # tokens
+
+
+@gluon.jit
+def _end_lap(layer: Layer, base: gl.tensor, task: gl.tensor, stage: gl.tensor, C: gl.constexpr) -> None:
+    """For a profile, count the time since the last lap, waits included."""
+    if layer.counting != 0 and load_shared(task + TILE) >= 0:
+        now = clock()
+        add_cycles(layer.cycles, stage, now - load_shared(base + C.plan_at + LAP_START))
+        store_shared(base + C.plan_at + LAP_START, now, thread_index() == 0)
 
 
 @gluon.jit
@@ -88,7 +100,9 @@ def _run_task(layer: Layer, ring: gl.tuple, task: gl.tensor, V: gl.constexpr, C:
         dont_unroll()
         sums, ring = multiply_block(ring, read, thread, is_down, V, C)
         if V.down and is_down:
+            _end_lap(layer, ring[0], task, DOWN_STAGE, C)
             _add_to_result(layer, sums, task, load_shared(task + BLOCK_INDEX) + block, V, C)
+            _end_lap(layer, ring[0], task, COMBINE_STAGE, C)
         elif V.gate_up:
             stage = ring[0] + ring[2] - stage_bytes(V.halves, V.tokens, V.int8)
             if V.tokens <= 32:
@@ -149,6 +163,7 @@ def run_multipliers(layer: Layer, base: gl.tensor, C: gl.constexpr) -> None:
                 has_h = meet_other_parts(layer, task, thread, C)
             counter = finished_counter(layer, load_shared(task + TILE), C)
             add_release(counter, load_shared(task + COUNT), has_h & (thread == MULTIPLIERS - 1))
+            _end_lap(layer, base, task, GATE_UP_STAGE, C)
         await_full(base, stage, C)
         variant = load_shared(task_address(base, number, C) + VARIANT)
     if warpgroup() == 0:

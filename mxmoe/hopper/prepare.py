@@ -14,6 +14,7 @@ import triton.language as tl
 from mxmoe.gpu.arithmetic import magnitude_bits, nearest_fp4, power_of_two, scale_byte, scale_value
 from mxmoe.gpu.launch import region
 from mxmoe.gpu.sort import sort_expert
+from mxmoe.hopper.cycles import QUANTISE_STAGE, SORT_STAGE, add_cycles, clock
 
 LOWEST_TOP = tl.constexpr(80)
 HIGHEST_TOP = tl.constexpr(170)
@@ -82,6 +83,8 @@ def mxmoe_prepare(
     columns: tl.tensor,
     first_early: tl.tensor,
     early_bytes: tl.tensor,
+    cycles: tl.tensor,
+    counting: tl.tensor,
     PIECE: tl.constexpr,
     QUANTISE: tl.constexpr,
     CARRY: tl.constexpr,
@@ -90,7 +93,7 @@ def mxmoe_prepare(
     ZERO_OUT: tl.constexpr,
 ) -> None:
     tl.extra.cuda.gdc_launch_dependents()
-    program = tl.program_id(0)
+    program, began = tl.program_id(0), clock()
     hidden, hidden_pad, width_pad = hidden_blocks * 32, tl.cdiv(hidden_blocks, 8) * 256, tl.cdiv(columns, 2) * 256
     first_token = experts + experts * columns if INT8 else experts
     if program < experts:
@@ -134,3 +137,5 @@ def mxmoe_prepare(
         if ZERO_OUT:
             tl.debug_barrier()  # `out` may be `x`
             tl.store(out + token * hidden + inputs, 0.0, inputs < hidden)
+    if counting != 0:
+        add_cycles(cycles, tl.where(program < experts, SORT_STAGE, QUANTISE_STAGE), clock() - began)

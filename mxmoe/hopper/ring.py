@@ -47,6 +47,10 @@ PARTIAL = gl.constexpr(48)  # where part 0 leaves its sums, in rows of 256
 KIND = gl.constexpr(52)
 ENTRIES = gl.constexpr(64)  # two words a token: where its row of the result starts (-1 for none), and a factor
 
+# Byte offsets from `C.plan_at`, after the plan itself.
+TICKET = gl.constexpr(32)
+LAP_START = gl.constexpr(36)  # the clock when the multipliers began their present stage
+
 
 class Layer(NamedTuple):
     """The kernel's arguments. T tokens, k choices, E experts; Hp and Ip are padded to 256s."""
@@ -81,6 +85,8 @@ class Layer(NamedTuple):
     alpha: gl.tensor
     limit: gl.tensor
     up_offset: gl.tensor
+    cycles: gl.tensor
+    counting: gl.tensor  # whether to add to `cycles`
 
 
 @gluon.jit

@@ -9,7 +9,9 @@ import mxmoe
 from eval import ROOT
 from eval.trace import read_trace
 from mxmoe.stage_times import stage_times
-from mxmoe.stages import WATCHERS
+from mxmoe.stages import CYCLES, WATCHERS
+
+STAGES = ["sort", "quantise", "gate_up", "down", "combine"]
 
 
 def test_the_example_pair_differs_in_host_syncs(harness):
@@ -27,7 +29,7 @@ def test_mxmoe_is_profiled_by_stage(harness):
     run = harness("--mode", "profile", "--suite", harness.suite(), "--json", "out.json")
     assert run.code == 0, run.text
     stages = harness.json("out.json")["profiles"][0]["stages"]
-    assert "+".join(stage["stage"] for stage in stages) == "sort+quantise+gate_up+down+combine"
+    assert "+".join(stage["stage"] for stage in stages) == "+".join(STAGES)
     assert all(stage["time_us"] > 0 for stage in stages)
 
 
@@ -60,6 +62,14 @@ def test_overlapping_stages_add_up():
     ]
 
 
+def test_a_fused_kernels_time_is_divided_by_its_cycles():
+    spans = [("mxmoe_prepare", 0, 8), ("mxmoe_experts", 4, 108), ("mxmoe_combine", 108, 110)]
+    events = stage_times(spans, sort=1, quantise=3, gate_up=50, down=25, combine=25)
+    assert [(event["stage"], event["time_us"]) for event in events] == list(
+        zip(STAGES, [2, 6, 50, 25, 27], strict=True)
+    )
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_every_nth_call_of_a_model(tmp_path, device):
     with torch.device(device):
@@ -69,5 +79,8 @@ def test_every_nth_call_of_a_model(tmp_path, device):
     with mxmoe.profile_stages(tmp_path / "stages.jsonl", every=3):
         assert all(torch.equal(mxmoe.fused_moe(x, experts, weights, ids, deterministic=True), plain) for _ in range(7))
     events = list(map(json.loads, (tmp_path / "stages.jsonl").read_text().splitlines()))
-    assert {event["call"] for event in events} == {3, 6} and not WATCHERS
-    assert any("gate_up" in event["stage"] and event["time_us"] > 0 and event["tokens"] == 3 for event in events)
+    assert {event["call"] for event in events} == {3, 6} and not WATCHERS and CYCLES.get() is None
+    assert "+".join(event["stage"] for event in events) == "+".join(STAGES * 2)
+    assert all(event["time_us"] > 0 and event["tokens"] == 3 for event in events)
+    if "hopper" in mxmoe.layer.usable_backends(x.device):
+        assert len(events) == 10
