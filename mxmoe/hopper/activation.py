@@ -1,11 +1,10 @@
 """The end of a gate/up product: from sums in registers to h in global memory.
 
-The sums pass through the product's last stage, 32 tokens at a time, so that one short loop serves any tile. There a
-warp takes a pair of tokens, and a lane takes columns 0, 1, 4, 5 or 2, 3, 6, 7 of eight: 16 sums, in the order
-(gate or up, a, b, token) for column 4 * a + b.
-"""
+The SwiGLU runs on the sums where they are, and leaves bf16 rows in the product's last stage. One short loop, which
+serves any tile, then quantises those and writes them in the decoder's order.
 
-from typing import NamedTuple
+Sums come eight at a time, in the order (gate or up, column, token), for two columns and two of eight tokens.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -21,11 +20,11 @@ from mxmoe.hopper.ptx import (
     load_shared_4,
     max_u16x2,
     pack_bf16x2,
-    pin,
-    store_global,
     store_global_4,
-    store_shared_4,
+    store_shared,
+    sync_lanes,
     sync_threads,
+    to_float_here,
 )
 from mxmoe.hopper.ring import (
     BLOCK_INDEX,
@@ -42,21 +41,10 @@ from mxmoe.hopper.ring import (
     PARTIAL,
     PARTS,
     Layer,
-    padded,
+    h_pitch,
 )
 
-PAIR_BYTES = gl.constexpr(2080)  # in shared memory: 2048 of sums, and 32 against bank conflicts
-
-
-class Target(NamedTuple):
-    """What a thread needs to know of a task to finish it."""
-
-    task: gl.tensor
-    count: gl.tensor
-    parts: gl.tensor
-    is_int8: gl.tensor
-    h: gl.tensor  # the offset of its first column in the first token's row
-    partial: gl.tensor  # and of its sums among part 0's
+ROW_BYTES = gl.constexpr(272)  # in shared memory: 128 columns, and 16 bytes against bank conflicts
 
 
 @gluon.jit
@@ -65,121 +53,159 @@ def as_float(word: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def stage_sums(sums: gl.tuple, stage: gl.tensor, first: gl.tensor, thread: gl.tensor) -> None:
-    """Put the sums of up to 32 tokens, from `first` on, into shared memory."""
-    TOKENS: gl.constexpr = 2 * len(sums[0])
-    at = stage + (thread & 3) * PAIR_BYTES + (thread & 8) * 64 + (thread >> 4) * 32 + (thread & 4) * 4
-    sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
-    for start in gl.static_range(0, TOKENS, 32):
-        if first == start:
-            for token in gl.static_range(start, min(start + 32, TOKENS), 8):
-                for up in gl.static_range(2):
-                    store_shared_4(
-                        at + (token - start) // 2 * PAIR_BYTES + up * 1024, sums[up][token // 2 : token // 2 + 4]
-                    )
-    sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
-
-
-@gluon.jit
-def h_target(layer: Layer, task: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> Target:
-    lane, first = thread & 31, load_shared(task + BLOCK_INDEX) * 128
-    column = (lane >> 1 & 3) * 32 + (lane & 1) * 16 + (lane >> 3) * 2
-    return Target(
-        task,
-        load_shared(task + COUNT),
-        load_shared(task + PARTS),
-        load_shared(task + KIND) == GATE_UP_INT8 if C.int8 else gl.to_tensor(False),
-        load_shared(task + FIRST_ROW) * padded(layer.width) + first + column,
-        load_shared(task + PARTIAL) * 256 + lane * 4,
-    )
-
-
-@gluon.jit
-def _biases(layer: Layer, task: gl.tensor, lane: gl.tensor) -> gl.tuple:
-    column = load_shared(task + BLOCK_INDEX) * 128 + (lane >> 1) * 8 + (lane & 1) * 2
-    at = layer.gate_up_bias + load_shared(task + EXPERT) * 2 * layer.width + column
+def _biases(layer: Layer, task: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tuple:
     biases = ()
-    for i in gl.static_range(8):
-        biases += repeated(gl.load(at + i // 4 * layer.width + i // 2 % 2 * 4 + i % 2, column < layer.width, 0.0), 2)
+    if C.gate_up_bias:
+        column = load_shared(task + BLOCK_INDEX) * 128 + (thread >> 2) * 2
+        at = layer.gate_up_bias + load_shared(task + EXPERT) * 2 * layer.width + column
+        for i in gl.static_range(4):
+            biases += repeated(gl.load(at + i // 2 * layer.width + i % 2, column < layer.width, 0.0), 2)
     return biases
 
 
 @gluon.jit
-def _as_fp32_bits(pair: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
-    return pair & -0x10000 if WHICH else pair << 16
+def _eight_sums(sums: gl.tuple, TOKEN: gl.constexpr) -> gl.tuple:
+    return sums[0][TOKEN // 2 : TOKEN // 2 + 4] + sums[1][TOKEN // 2 : TOKEN // 2 + 4]
 
 
 @gluon.jit
-def _write_h(layer: Layer, sums: gl.tuple, target: Target, token: gl.tensor, lane: gl.tensor, C: gl.constexpr) -> None:
-    if C.gate_up_bias:
-        sums = added(sums, _biases(layer, target.task, lane))
-    pairs: gl.tuple = ()  # for each of the lane's four columns, the two tokens' h in bf16
-    for i in gl.static_range(0, 8, 2):
-        h = [
-            swiglu(sums[j], sums[j + 8], layer.alpha, layer.limit, layer.up_offset, C.plain_swiglu) for j in (i, i + 1)
-        ]
-        pairs += (pack_bf16x2(h[0], h[1]),)
-    if C.quantise:
-        sizes = [pair & 0x7FFF7FFF for pair in pairs]
-        largest = max_u16x2(max_u16x2(sizes[0], sizes[1]), max_u16x2(sizes[2], sizes[3]))
-        for step in gl.static_range(3):
-            largest = max_u16x2(largest, exchange(largest, 1 << step))
-    for t in gl.static_range(2):
-        values = [as_float(_as_fp32_bits(pair, t)) for pair in pairs]
-        if C.quantise:
-            scale = scale_byte(_as_fp32_bits(largest, t), C.carry)
-            values = [nearest_fp4(value, scale, C.ties_away) * scale_value(scale) for value in values]
-        words = pin([pack_bf16x2(values[b], values[b + 2]) for b in (0, 1)])
-        at = advance(layer.h, target.h + (token + t) * padded(layer.width), 2)
-        store_global(at, words[0], token + t < target.count)
-        store_global(at + 16, words[1], token + t < target.count)
+def _scaled(sums: gl.tuple, task: gl.tensor, token: gl.tensor, thread: gl.tensor) -> gl.tuple:
+    """Sums of int8 products, given as floats from this token on, times their tokens' factors."""
+    scaled: gl.tuple = ()
+    for first in gl.static_range(0, len(sums), 8):
+        entries = load_shared_4(task + ENTRIES + (thread & 3) * 16 + (token + first) * 8)
+        for i in gl.static_range(8):
+            scaled += (sums[first + i] * power_of_two(entries[i % 2 * 2 + 1]),)
+    return scaled
+
+
+@gluon.constexpr_function
+def _step(tokens: int) -> int:
+    return max(step for step in (8, 16, 24, 32, 40) if tokens % step == 0)
 
 
 @gluon.jit
-def finish_staged(
-    layer: Layer, stage: gl.tensor, target: Target, first: gl.tensor, thread: gl.tensor, C: gl.constexpr
+def _some_sums(sums: gl.tuple, first: gl.tensor, LOW: gl.constexpr, HIGH: gl.constexpr, STEP: gl.constexpr) -> gl.tuple:
+    """As floats, the sums of STEP tokens from `first` on, which is a multiple of STEP from LOW up to HIGH."""
+    MIDDLE: gl.constexpr = (LOW + HIGH) // (2 * STEP) * STEP
+    if HIGH - LOW == STEP:
+        some: gl.tuple = ()
+        for token in gl.static_range(LOW, HIGH, 8):
+            some += _eight_sums(sums, token)
+        result = [to_float_here(value, LOW) for value in some]
+    elif first < MIDDLE:
+        result = _some_sums(sums, first, LOW, MIDDLE, STEP)
+    else:
+        result = _some_sums(sums, first, MIDDLE, HIGH, STEP)
+    return result
+
+
+@gluon.jit
+def _stage_h(layer: Layer, sums: gl.tuple, biases: gl.tuple, at: gl.tensor, C: gl.constexpr) -> None:
+    for first in gl.static_range(0, len(sums), 8):
+        eight = added(sums[first : first + 8], biases) if C.gate_up_bias else sums[first : first + 8]
+        for t in gl.static_range(2):
+            h = [
+                swiglu(eight[i], eight[i + 4], layer.alpha, layer.limit, layer.up_offset, C.plain_swiglu)
+                for i in (t, t + 2)
+            ]
+            store_shared(at + (first + t) * ROW_BYTES, pack_bf16x2(h[0], h[1]), True)
+
+
+@gluon.jit
+def _staged_at(stage: gl.tensor, thread: gl.tensor) -> gl.tensor:
+    return stage + (thread & 3) * 2 * ROW_BYTES + (thread & -4)
+
+
+@gluon.jit
+def _partial_at(layer: Layer, task: gl.tensor, thread: gl.tensor) -> gl.tensor:
+    """Where part 0 leaves the thread's first four sums."""
+    return layer.partials + (load_shared(task + PARTIAL) * 256 + thread * 4)
+
+
+@gluon.jit
+def leave_sums(
+    layer: Layer, sums: gl.tuple, task: gl.tensor, stage: gl.tensor, thread: gl.tensor, V: gl.constexpr, C: gl.constexpr
 ) -> None:
-    """Turn staged sums into h or, if they are one part of a split product, leave them in global memory."""
-    lane = thread & 31
-    for start in range(first, gl.minimum(first + 32, gl.maximum(target.count, 1)), 16):
-        dont_unroll()
-        token = start + (thread >> 5) * 2
-        words: gl.tuple = ()
-        for i in gl.static_range(4):
-            words += load_shared_4(stage + ((token - first) >> 1) * PAIR_BYTES + i * 512 + lane * 16)
-        sums: gl.tuple = [as_float(word) for word in words]
-        if C.int8 and target.is_int8:
-            entries = load_shared_4(target.task + ENTRIES + token * 8)
-            sums = ()
-            for i in gl.static_range(16):
-                sums += (words[i].to(gl.float32) * power_of_two(entries[i % 2 * 2 + 1]),)
-        if target.parts == 1:
-            _write_h(layer, sums, target, token, lane, C)
-        else:
-            at = layer.partials + (target.partial + (load_shared(target.task + PART) * C.partial_rows + token) * 256)
-            for i in gl.static_range(4):
-                store_global_4(at + i * 128, sums[4 * i : 4 * i + 4], token < target.count)
+    """Turn sums into staged h or, if they are one part of a split product, leave them in global memory."""
+    TOKENS: gl.constexpr = 2 * len(sums[0])
+    if load_shared(task + PARTS) == 1:
+        biases, at = _biases(layer, task, thread, C), _staged_at(stage, thread)
+        sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
+        # A loop, since fetching this code for all tokens would take longer than running it.
+        STEP: gl.constexpr = _step(TOKENS)
+        for first in range(0, TOKENS, STEP):
+            if TOKENS > STEP:
+                dont_unroll()
+            some = _some_sums(sums, first, 0, TOKENS, STEP)
+            _stage_h(layer, _scaled(some, task, first, thread) if V.int8 else some, biases, at + first * ROW_BYTES, C)
+    else:
+        to = _partial_at(layer, task, thread) + load_shared(task + PART) * C.partial_rows * 256
+        for token in gl.static_range(0, TOKENS, 8):
+            store_global_4(to + token * 256, _eight_sums(sums, token)[:4])
+            store_global_4(to + token * 256 + 1024, _eight_sums(sums, token)[4:])
 
 
 @gluon.jit
-def meet_other_parts(layer: Layer, task: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """The last part to arrive adds up all parts' sums, in a fixed order, and writes h. Returns whether this one did."""
-    target = h_target(layer, task, thread, C)
-    is_real = target.count > 0  # a rehearsal has no tokens, and goes once through each loop
+def meet_other_parts(layer: Layer, task: gl.tensor, stage: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """The last part to arrive adds up all parts' sums, in a fixed order, and stages h. Returns whether this one did."""
+    count, parts, partial = load_shared(task + COUNT), load_shared(task + PARTS), _partial_at(layer, task, thread)
+    is_real = count > 0  # a rehearsal has no tokens, and goes once through each loop
+    biases = _biases(layer, task, thread, C)
     earlier = gl.atomic_add(layer.counters + 1 + load_shared(task + MEETING), 1, is_real, sem="acq_rel")
-    is_last = is_real & (earlier == target.parts - 1)
-    for start in range(0, gl.where(is_last, target.count, gl.where(is_real, 0, 1)), 16):
+    is_last = not is_real or earlier == parts - 1
+    for token in range(0, gl.where(is_last, gl.maximum(count, 1), 0), 16):
         dont_unroll()
-        token = start + (thread >> 5) * 2
-        sums = repeated(gl.to_tensor(0.0), 16)
-        for first in range(0, target.parts, 4):
+        sums, whole = repeated(gl.to_tensor(0.0), 16), repeated(gl.to_tensor(0), 16)
+        for first in range(0, parts, 4):
             dont_unroll()
             for part in gl.static_range(4):
-                at = layer.partials + (target.partial + ((first + part) * C.partial_rows + token) * 256)
-                words: gl.tuple = ()
+                at, words = partial + ((first + part) * C.partial_rows + token) * 256, ()
                 for i in gl.static_range(4):
-                    words += load_global_4(at + i * 128, (first + part < target.parts) & (token < target.count))
-                sums = added(sums, [as_float(word) for word in words])
-        _write_h(layer, sums, target, token, thread & 31, C)
+                    exists = (first + part < parts) & (token + i // 2 * 8 + (thread & 3) * 2 < count)
+                    words += load_global_4(at + i * 1024, exists)
+                sums, whole = added(sums, [as_float(word) for word in words]), added(whole, words)
+        if C.int8 and load_shared(task + KIND) == GATE_UP_INT8:
+            sums = _scaled([value.to(gl.float32) for value in whole], task, token, thread)
+        _stage_h(layer, sums, biases, _staged_at(stage, thread) + token * ROW_BYTES, C)
     sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
     return is_last
+
+
+@gluon.jit
+def _quantised(pairs: gl.tuple, C: gl.constexpr) -> gl.tuple:
+    """The values of half a block. The next lane or the one before has the other half."""
+    values: gl.tuple = ()
+    largest = gl.to_tensor(0)
+    for i in gl.static_range(len(pairs)):
+        values += (as_float(pairs[i] << 16), as_float(pairs[i] & -0x10000))
+        largest = max_u16x2(largest, pairs[i] & 0x7FFF7FFF)
+    if C.quantise:
+        largest = max_u16x2(largest, exchange(largest, 1))
+        scale = scale_byte(gl.maximum(largest << 16, largest & -0x10000), C.carry)
+        values = [nearest_fp4(value, scale, C.ties_away) * scale_value(scale) for value in values]
+    return values
+
+
+@gluon.jit
+def write_h(
+    layer: Layer, base: gl.tensor, task: gl.tensor, stage: gl.tensor, thread: gl.tensor, C: gl.constexpr
+) -> None:
+    """From the stage to global memory. Of every 32 tokens, 8 threads take one."""
+    count, pitch = load_shared(task + COUNT), h_pitch(base, C)
+    start = load_shared(task + BLOCK_INDEX) * 2 * pitch + load_shared(task + FIRST_ROW) * 128
+    start += thread * 16 ^ (thread & 56) * 2
+    for first in range(0, gl.maximum(count, 1), 32):
+        dont_unroll()
+        token = first + (thread >> 3)
+        row = stage + token * ROW_BYTES
+        values = _quantised(load_shared_4(row + (thread & 7) * 32) + load_shared_4(row + (thread & 7) * 32 + 16), C)
+        # The row is put in order where it is: stores of less than a whole line would take twice as long as all this.
+        sync_lanes()
+        for i in gl.static_range(8):
+            pair = pack_bf16x2(values[i + i // 4 * 4], values[i + i // 4 * 4 + 4])
+            store_shared(row + (thread & 1) * 128 + (thread & 6) * 2 + i * 16, pair, True)
+        sync_lanes()
+        for i in gl.static_range(2):
+            words = load_shared_4(row + (thread & 7) * 16 + i * 128)
+            store_global_4(layer.h + (start + i * pitch + first * 128), words, token < count)

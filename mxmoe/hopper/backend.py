@@ -44,7 +44,8 @@ def multiprocessors(device: torch.device) -> int:
 @cache
 def _prepare_kernel(config: Config, piece: int, *variant: object) -> Kernel:
     constants = {"PIECE": piece, "QUANTISE": config.quantise, "CARRY": config.carry, "TIES_AWAY": config.ties_away}
-    return Kernel(mxmoe_prepare, constants | {"INT8": config.int8, "ZERO_OUT": config.atomic}, num_warps=8, maxnreg=64)
+    constants |= {"INT8": config.int8, "ZERO_OUT": config.atomic, "COUNTING": config.counting}
+    return Kernel(mxmoe_prepare, constants, num_warps=8, maxnreg=64)
 
 
 @cache
@@ -54,12 +55,16 @@ def _main_kernel(config: Config, *variant: object) -> Kernel:
 
 @lru_cache(maxsize=4096)
 def _plan(
-    shape: tuple[int, int, int, int, int], features: Features, dtypes: tuple[torch.dtype, ...], device: torch.device
+    shape: tuple[int, int, int, int, int],
+    features: Features,
+    counting: bool,
+    dtypes: tuple[torch.dtype, ...],
+    device: torch.device,
 ) -> _Plan:
     tokens, top_k, experts, hidden, width = shape
     slots, hidden_pad, columns, programs = tokens * top_k, round_up(hidden), -(-width // 128), multiprocessors(device)
-    config = configure(slots, experts, hidden, width, features)
-    counters = 1 + programs * config.subtiles + experts + slots // config.tile
+    config = configure(tokens, slots, experts, hidden, width, features, counting)
+    counters = 1 + programs * config.subtiles + experts + slots // config.usual_tile
     (*shared_starts, h_at, partials_at, nowhere_at, rows_at), scratch_bytes = carve(
         tokens * hidden_pad * 2,
         tokens * hidden_pad * config.int8,
@@ -80,14 +85,17 @@ def _plan(
         first_early -= int(programs / columns / active_share(slots, experts))
     early = first_early, min(EARLY_STAGES, hidden_pad // 256) * 2048
 
-    by_columns = features.atomic and tokens * hidden * 2 > OUT_BYTES_IN_L2
-    long_blocks = LONG_INPUTS // (columns * 128)
-    if by_columns:
-        long_blocks = min(long_blocks, OUT_BYTES_IN_L2 // 2 // (tokens * 512))
-    most_down_parts = min(MOST_ATOMIC_CHOICES // top_k, width // 512) if features.atomic and not by_columns else 1
+    # Column by column, a large result stays in L2, but h is read again for each run of blocks.
+    long_blocks = max(LONG_INPUTS // (columns * 128), 1)
+    column_blocks = max(min(long_blocks, OUT_BYTES_IN_L2 // 2 // (tokens * 512)), 1)
+    by_columns = features.atomic and tokens * hidden * 2 > OUT_BYTES_IN_L2 and width < 512 * column_blocks
+    most_down_parts = 1
+    if features.atomic and not by_columns:
+        split_choices = min(top_k, -(-programs * 256 // hidden_pad))  # of one token, among the last tiles
+        most_down_parts = max(min(1 + (MOST_ATOMIC_CHOICES - top_k) // split_choices, width // 512), 1)
     scouts = likely_variants(config, slots, experts)
     rehearsals = sum(variant << 5 * i for i, variant in enumerate(scouts))
-    schedule = int(by_columns), max(long_blocks, 1), most_down_parts, len(scouts), rehearsals
+    schedule = int(by_columns), column_blocks if by_columns else long_blocks, most_down_parts, len(scouts), rehearsals
     return _Plan(
         _prepare_kernel(config, piece, dtypes, device),
         experts + experts * columns * config.int8 + tokens * -(-hidden_pad // piece),
@@ -104,15 +112,16 @@ def hopper_launches(
     x: Tensor, experts: Experts, weights: Tensor, ids: Tensor, out: Tensor, rounding: Rounding | None, atomic: bool
 ) -> list[Launch]:
     features, count, device = features_of(experts, rounding, atomic), experts.count, x.device
-    plan = _plan((*ids.shape, count, experts.hidden, experts.width), features, (x.dtype, ids.dtype), device)
-    scratch = torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=device)
-    tensors = weights, out, *experts.gate_up, *experts.down, *biases_of(experts, weights), scratch
     cycles = CYCLES.get()
-    counting = (scratch, 0) if cycles is None or cycles.device != device else (cycles.view(torch.uint8), 1)
-    prepare_tensors = x, ids, out, *experts.gate_up, scratch
+    counting = cycles is not None and cycles.device == device
+    plan = _plan((*ids.shape, count, experts.hidden, experts.width), features, counting, (x.dtype, ids.dtype), device)
+    scratch = torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=device)
+    shared = cycles if counting else scratch, scratch
+    prepare_tensors = x, ids, out, *experts.gate_up, *shared
+    tensors = weights, out, *experts.gate_up, *experts.down, *biases_of(experts, weights), *shared
     launches = [
-        Launch(plan.prepare, plan.prepare_programs, (*prepare_tensors, *plan.prepare_numbers, *counting)),
-        Launch(plan.main, plan.main_programs, (*tensors, *plan.main_numbers, *map(float, experts.swiglu), *counting)),
+        Launch(plan.prepare, plan.prepare_programs, (*prepare_tensors, *plan.prepare_numbers)),
+        Launch(plan.main, plan.main_programs, (*tensors, *plan.main_numbers, *map(float, experts.swiglu))),
     ]
     if not atomic:
         launches.append(combine_launch(ids, out, scratch, plan.rows_at, count))

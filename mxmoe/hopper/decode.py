@@ -7,7 +7,7 @@ inputs, with input 32 * block + 8 * word + 4 * a + b, it is (word, b, block, a) 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxmoe.hopper.ptx import byte_permute, multiply_add, multiply_bf16x2, select_bits, shift_left
+from mxmoe.hopper.ptx import byte_permute, high_half, multiply_add, multiply_bf16x2, select_bits, shift_left
 
 SIGN_BITS = gl.constexpr(0x80808080 - 2**32)
 
@@ -29,17 +29,18 @@ def decode_bf16_at_any_scale(word: gl.tensor, scale: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _signed_bytes(codes: gl.tensor, flipped: gl.tensor, table: gl.tuple, minus_one: gl.tensor) -> gl.tensor:
+def _offset_bytes(codes: gl.tensor, flipped: gl.tensor, table: gl.tuple, minus_one: gl.tensor) -> gl.tensor:
     """A lookup gives zero for a code whose top bit is set: so one finds the positive codes, and one the negative."""
-    negative = multiply_add(minus_one, byte_permute(table[0], table[1], flipped), SIGN_BITS)  # they take the borrows
-    return negative ^ SIGN_BITS | byte_permute(table[0], table[1], codes)
+    negative = multiply_add(minus_one, byte_permute(table[0], table[1], flipped), SIGN_BITS)
+    return multiply_add(-minus_one, byte_permute(table[0], table[1], codes), negative)
 
 
 @gluon.jit
 def decode_int8(word: gl.tensor, shift: gl.tensor, minus_one: gl.tensor) -> gl.tuple:
-    """Twice the codes' values, times 2^shift for a shift of 0 to 3; zeros for a negative shift.
+    """128 plus twice the codes' values times 2^shift, for a shift of 0 to 3; 128 alone for a negative shift.
 
-    If the compiler knew `minus_one`, it would subtract in the integer unit, which the lookups already fill.
+    The lookups fill the integer unit, so all else goes to the multipliers. For that, `minus_one` must be no constant.
     """
     table, flipped = (shift_left(0x03020100, shift), shift_left(0x0C080604, shift)), word ^ (0x88888888 - 2**32)
-    return _signed_bytes(word, flipped, table, minus_one), _signed_bytes(word >> 16, flipped >> 16, table, minus_one)
+    low = _offset_bytes(word, flipped, table, minus_one)
+    return low, _offset_bytes(high_half(word), high_half(flipped), table, minus_one)

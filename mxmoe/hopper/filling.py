@@ -10,9 +10,11 @@ from mxmoe.hopper.ptx import (
     barrier_arrive_after_copies,
     copy_16,
     copy_16_with_policy,
+    copy_run,
     dont_unroll,
     draw_ticket,
-    load_shared_4,
+    load_shared,
+    uniform,
 )
 from mxmoe.hopper.ring import (
     CODES_AT,
@@ -28,6 +30,7 @@ from mxmoe.hopper.ring import (
 
 # While the first stages are few at a time, the earliest arrive sooner, and so does the code that uses them.
 SLOW_START = gl.constexpr(28)  # stages
+TOGETHER = gl.constexpr(5)  # addresses of tokens that are in registers at once
 
 
 class Filling(NamedTuple):
@@ -48,8 +51,10 @@ class Copies(NamedTuple):
     scales: gl.tensor
     inputs: gl.tensor  # of a row, with padding
     last_128: gl.tensor  # rows from the first 128 of a block to the last: gate to up, in a gate/up product
+    rows: gl.tuple  # that are not padding, from the start of each of those two
     policy: gl.tensor
-    activations: gl.tensor  # shared memory holds each token's offset from here, at `C.sources_at`
+    activations: gl.tensor  # for x, shared memory holds each token's offset from here, at `C.sources_at`
+    h_pitch: gl.tensor  # 0 for x
     count: gl.tensor
     capacity: gl.tensor  # the variant's tokens
     is_int8: gl.tensor
@@ -80,37 +85,51 @@ def signal_full(ring: Filling, C: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _copy_codes(to: gl.tensor, codes: gl.tensor, last_128: gl.tensor, both: gl.tensor, what: Copies) -> None:
-    """Of a half's 1024 bytes for 16 rows, 64 threads take 16 each."""
-    for side in gl.static_range(2):
-        start = advance(codes, last_128, 1) if side else codes
-        for i in gl.static_range(4):
-            at = advance(start, what.inputs, 16 * i)
-            copy_16_with_policy(to + (side * 4 + i) * 2048, at, what.policy)
-            copy_16_with_policy(to + (side * 4 + i) * 2048 + HALF_BYTES, at + 1024, what.policy, both)
+def _copy_codes(to: gl.tensor, thread: gl.tensor, codes: gl.tensor, policy: gl.tensor, padding: gl.tensor) -> None:
+    """Of a half's 1024 bytes for 16 rows, 8 threads take 128 each."""
+    for i in gl.static_range(8):
+        copy_16_with_policy(
+            ((to + (thread >> 3) * 1024) ^ (thread & 7) * 16 ^ swizzle(i // 2)) + i * 128,
+            codes + i * 128,
+            policy,
+            padding,
+        )
 
 
 @gluon.jit
-def _copy_tokens(to: gl.tensor, source: gl.tensor, offsets_at: gl.tensor, count: gl.tensor, C: gl.constexpr) -> None:
-    """256 bytes of each token. Of every 32 tokens, 16 threads take four."""
-    TILE: gl.constexpr = C.tile
-    for first in gl.static_range(0, TILE, 32):
-        if first == 0 or first < count:
-            offsets = load_shared_4(offsets_at + first * 4)
-            for i in gl.static_range(4):
-                copy_16((to ^ i * 16) + (first + i) * 128, advance(source, offsets[i], 1), offsets[i] >= 0)
+def _copy_tokens(to: gl.tensor, start: gl.tensor, offsets: gl.tuple, count: gl.tensor, capacity: gl.tensor) -> None:
+    """256 bytes of every 16th token, of which 8 threads take 32 each."""
+    sources = [start + offset.to(gl.uint32) for offset in offsets]
+    for side in gl.static_range(2):
+        for i in gl.static_range(len(sources)):
+            copy_16(to + side * capacity * 128 + i * 2048, sources[i] + side * 128, i * 16 < count)
+
+
+@gluon.jit
+def _gather_tokens(to: gl.tensor, start: gl.tensor, offsets: gl.tuple, thread: gl.tensor, what: Copies) -> None:
+    to, count = to + (thread * 16 ^ (thread & 56) * 2), what.count - (thread >> 3)
+    _copy_tokens(to, start, offsets[: min(TOGETHER, len(offsets))], count, what.capacity)
+    if len(offsets) > TOGETHER and what.count > TOGETHER * 16:
+        _copy_tokens(to + TOGETHER * 2048, start, offsets[TOGETHER:], count - TOGETHER * 16, what.capacity)
 
 
 @gluon.jit
 def fill_stages(ring: Filling, what: Copies, tickets: gl.tuple, thread: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    """`tickets` is their counter, the present one, and whether to draw the next, which hides behind the last stage."""
+    """`tickets` is their counter, the present one, and whether to draw the next, which hides behind the last stage.
+
+    A copy holds its address registers until it leaves a queue, and ptxas reuses them at once if it can. Copies would
+    then go one by one, more slowly than the multipliers work. So each address serves several, and stays alive.
+    """
     counter, ticket, draws = tickets
-    codes = what.codes + ((thread >> 6) * what.inputs * 8 + (thread & 63) * 16)
-    scale_row = (thread >> 6) * what.last_128 + (thread & 48) * 2
-    scales = what.scales + (scale_row * (what.inputs >> 5) + (thread & 15) * 16)
-    activations, last_128 = what.activations + (thread & 15) * 16, what.last_128 * (what.inputs >> 1)
-    tokens_to = CODES_AT + what.stage_halves * HALF_BYTES + (thread & 8) * what.capacity * 16 + (thread >> 4) * 512
-    tokens_to += ((thread ^ thread >> 2 & 4) & 7) * 16
+    first_row = (thread >> 6) * what.last_128
+    codes = what.codes + ((first_row + (thread & 56) * 2) * (what.inputs >> 1) + (thread & 7) * 16)
+    rows = gl.where(thread < 64, what.rows[0], what.rows[1]) - (thread & 56) * 2
+    scales = what.scales + ((first_row + (thread & 48) * 2) * (what.inputs >> 5) + (thread & 15) * 16)
+    TILE: gl.constexpr = C.tile
+    offsets: gl.tuple = ()
+    for first in gl.static_range(0, TILE, 16):
+        offsets += (load_shared(ring.base + C.sources_at + (first + (thread >> 3)) * 4) + (thread & 7) * 16,)
+    warp = uniform(thread >> 5)
     size = stage_bytes(what.stage_halves, what.capacity, what.is_int8)
     half, left = 0, ((what.halves + what.stage_halves - 1) >> (what.stage_halves - 1)) * what.blocks
     while left > 0:
@@ -120,18 +139,25 @@ def fill_stages(ring: Filling, what: Copies, tickets: gl.tuple, thread: gl.tenso
         ring = claim(ring, size, C)
         stage, halves = ring.base + ring.end - size, gl.minimum(what.halves - half, what.stage_halves)
         # With the XOR last, no uniform register enters the address: ptxas 12.8 miscompiles that beside a policy.
-        to = (stage + thread * 16) ^ swizzle(thread >> 4)
-        copy_16_with_policy(to, advance(scales, half >> 1, 256), what.policy)
-        _copy_codes(to + CODES_AT, advance(codes, half, 1024), last_128, halves == 2, what)
-        for piece in range(gl.maximum(halves - what.is_int8, 1)):
-            dont_unroll()
-            at, offsets_at = (
-                advance(activations, (half >> what.is_int8) + piece, 256),
-                ring.base + C.sources_at + (thread >> 4) * 16,
+        copy_16_with_policy((stage + thread * 16) ^ swizzle(thread >> 4), advance(scales, half >> 1, 256), what.policy)
+        at = advance(codes, half, 1024)
+        _copy_codes(stage + CODES_AT, thread, at, what.policy, rows <= 0)
+        if halves == 2:
+            _copy_codes(stage + CODES_AT + HALF_BYTES, thread, at + 1024, what.policy, rows <= 0)
+        to = stage + CODES_AT + what.stage_halves * HALF_BYTES
+        if what.h_pitch == 0:
+            for piece in range(gl.maximum(halves - what.is_int8, 1)):
+                dont_unroll()
+                start = what.activations + ((half >> what.is_int8) + piece) * 256
+                _gather_tokens(to + piece * what.capacity * 256, start, offsets, thread, what)
+        elif warp < 2 * halves:  # a run for each
+            run = what.activations + (2 * half + warp) * what.h_pitch
+            copy_run(
+                to + warp * what.capacity * 128, run, what.count * 128, full_barrier(ring.base, ring.number - 1, C)
             )
-            _copy_tokens(stage + tokens_to + piece * what.capacity * 256, at, offsets_at, what.count, C)
         signal_full(ring, C)
         half += halves
         if half == what.halves:
             half, codes, scales = 0, advance(codes, what.inputs, 128), advance(scales, what.inputs, 8)
+            rows -= 256
     return ring, ticket

@@ -9,6 +9,8 @@ from mxmoe.hopper.multiplier import run_multipliers
 from mxmoe.hopper.ptx import barrier_init, shared_base, thread_index
 from mxmoe.hopper.ring import LOADERS, MULTIPLIERS, Layer
 
+LOADER_REGISTERS = gl.constexpr(72)  # which leaves 216 to a multiplier
+
 
 @gluon.jit
 def mxmoe_experts(
@@ -20,6 +22,7 @@ def mxmoe_experts(
     down_scales: gl.tensor,
     gate_up_bias: gl.tensor,
     down_bias: gl.tensor,
+    cycles: gl.tensor,
     scratch: gl.tensor,
     x_at: gl.tensor,
     x_int8_at: gl.tensor,
@@ -44,8 +47,6 @@ def mxmoe_experts(
     alpha: gl.tensor,
     limit: gl.tensor,
     up_offset: gl.tensor,
-    cycles: gl.tensor,
-    counting: gl.tensor,
     C: gl.constexpr,
 ) -> None:
     layer = Layer(
@@ -53,7 +54,7 @@ def mxmoe_experts(
         region(scratch, x_int8_at, gl.int8),
         region(scratch, x_scale_at, gl.int32),
         region(scratch, int8_bases_at, gl.int32),
-        region(scratch, h_at, gl.bfloat16),
+        region(scratch, h_at, gl.int8),
         region(scratch, partials_at, gl.float32),
         region(scratch, counters_at, gl.int32),
         region(scratch, slot_of_row_at, gl.int32),
@@ -63,11 +64,11 @@ def mxmoe_experts(
         region(scratch, nowhere_at, gl.bfloat16),
         gate_up, gate_up_scales, gate_up_bias, down, down_scales, down_bias,
         experts, top_k, hidden, width, by_columns, long_blocks, most_down_parts,
-        scouts, rehearsals, alpha, limit, up_offset, cycles, counting,
+        scouts, rehearsals, alpha, limit, up_offset, cycles,
     )  # fmt: skip
     memory = gl.allocate_shared_memory(gl.int32, [C.shared_bytes // 256, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     base, thread = shared_base(), thread_index()
     arrivals = gl.where(thread & 1 == 0, LOADERS, MULTIPLIERS // 32)
     barrier_init(base + C.barriers_at + thread * 8, arrivals, thread < 16)
-    gl.warp_specialize([(run_multipliers, (layer, base, C)), (run_loader, (layer, base, C))], [4], [C.loader_registers])
+    gl.warp_specialize([(run_multipliers, (layer, base, C)), (run_loader, (layer, base, C))], [4], [LOADER_REGISTERS])
     memory._keep_alive()

@@ -15,6 +15,7 @@ from mxmoe.hopper.ptx import (
     copy_4,
     dont_unroll,
     draw_ticket,
+    fence_for_runs,
     load_shared,
     poll,
     prefetch_to_l2,
@@ -22,8 +23,10 @@ from mxmoe.hopper.ptx import (
     store_shared_4,
     sync_threads,
     thread_index,
+    uniform,
 )
 from mxmoe.hopper.ring import (
+    BARE_BYTES,
     DOWN,
     ENTRIES,
     GATE_UP,
@@ -35,6 +38,7 @@ from mxmoe.hopper.ring import (
     Layer,
     await_empty,
     finished_counter,
+    h_pitch,
     padded,
     stage_bytes,
     task_address,
@@ -72,9 +76,12 @@ def _choose_variant(kind: gl.tensor, count: gl.tensor, C: gl.constexpr) -> gl.tu
 def _rehearse(layer: Layer, ring: Filling, thread: gl.tensor, C: gl.constexpr) -> Filling:
     """Run the multipliers through one variant's code with no tokens, so that it is in L2 when other blocks reach it.
 
-    An instruction that is not in L2 waits behind megabytes of weights, and every block would wait for it.
+    An instruction that is not in L2 waits behind megabytes of weights, and every block would wait for it. One
+    more block than there are scouts runs only the end of a split product, which all variants share.
     """
-    variant, size, first_kind, last_kind = layer.rehearsals >> 5 * gl.program_id(0) & 31, 0, 0, 0
+    variant, size, first_kind, last_kind = layer.rehearsals >> 5 * gl.program_id(0) & 31, BARE_BYTES, 0, 0
+    is_bare = gl.program_id(0) == layer.scouts
+    variant = gl.where(is_bare, len(C.variants), variant)
     for i in gl.static_range(len(C.variants)):
         is_it = variant == i
         size = gl.where(is_it, stage_bytes(C.variants[i].halves, C.variants[i].tokens, C.variants[i].int8), size)
@@ -89,7 +96,7 @@ def _rehearse(layer: Layer, ring: Filling, thread: gl.tensor, C: gl.constexpr) -
         store_shared_4(task + ENTRIES + thread * 16, repeated(zero, 4), thread < C.tile // 2)
         kind = gl.where(number == 0, first_kind, last_kind)
         fields = variant, zero, one, zero, zero, one, zero, -one  # no tokens, one half, one block, no tile
-        _describe(task, fields + (zero, zero, one, zero, zero, kind, zero, zero), thread)
+        _describe(task, fields + (zero, zero, one + is_bare, zero, zero, kind, zero, zero), thread)
         signal_full(ring, C)
     await_empty(ring.base, ring.number - 1, C)
     return ring
@@ -104,13 +111,13 @@ def _share(ticket: gl.tensor, base: gl.tensor, thread: gl.tensor, C: gl.constexp
 
 @gluon.jit
 def _try_int8(layer: Layer, product: gl.tensor, slots: gl.tuple, tokens: gl.tuple) -> gl.tuple:
-    """Whether int8 is exact for a gate/up product; its weights' lowest scale; this thread's tokens' exponents."""
+    """Whether int8 is exact for a gate/up product; its weights' lowest scale; this thread's tokens' `x_scale`."""
     lowest = gl.load(layer.int8_bases + product)
     scales = [gl.load(layer.x_scale + token) for token in tokens]
     unfit = lowest < 0
     for i in gl.static_range(len(slots)):
-        unfit |= (scales[i] < 0) & (slots[i] >= 0)
-    return not any_thread(unfit, LOADER_BARRIER, LOADERS), lowest, [scale + lowest - 132 for scale in scales]
+        unfit |= (scales[i] & 255 == 0) & (slots[i] >= 0)
+    return not any_thread(unfit, LOADER_BARRIER, LOADERS), lowest, scales
 
 
 @gluon.jit
@@ -143,38 +150,43 @@ def _issue_task(
     policy = cache_policy(read_once)
 
     tokens = [divide(gl.maximum(slot, 0), layer.top_k) for slot in slots]
-    is_int8, lowest, exponents = 0, 0, tokens
+    is_int8, lowest, x_scales = 0, 0, tokens
     if C.int8 and not is_down:
-        is_exact, lowest, exponents = _try_int8(layer, expert * columns + job.block, slots, tokens)
-        is_int8 = (is_exact & (done == 0)).to(gl.int32)
+        is_exact, lowest, x_scales = _try_int8(layer, expert * columns + job.block, slots, tokens)
+        is_int8 = uniform((is_exact & (done == 0)).to(gl.int32))
     if finished < needed:
         share = gl.minimum(job.blocks * inputs * 32, PREFETCH_BYTES // 4)
         prefetch_to_l2(codes + (thread >> 5) * share, share, policy, (thread & 31 == 0) & (job.part == 0))
         while finished < needed:
             finished = poll(counter)
 
+    if is_down:
+        fence_for_runs()
+
     kind = gl.where(is_down, DOWN, GATE_UP - is_int8)
     size = gl.minimum(count - done, gl.where(kind == GATE_UP, C.bf16_tile, C.tile))
     variant, capacity, stage_halves = _choose_variant(kind, size, C)
     for i in gl.static_range(len(slots)):
         entry, used = task + ENTRIES + mine[i] * 8, mine[i] < size
-        source = gl.where(is_down, first_row + mine[i], tokens[i]) * (inputs << (1 - is_int8))
-        store_shared(base + C.sources_at + mine[i] * 4, gl.where(used, source, -1), mine[i] < (C.tile + 31) // 32 * 32)
+        source = tokens[i] * (inputs << (1 - is_int8))
+        store_shared(base + C.sources_at + mine[i] * 4, source, mine[i] < C.tile)
         target = (tokens[i] if C.atomic else slots[i]) * layer.hidden
+        if C.int8:
+            target = gl.where(is_down, target, (x_scales[i] >> 8) * gl.where(job.part == 0, -128, 0))
+            store_shared(entry + 4, (x_scales[i] & 255) + lowest - 132, used & (is_int8 != 0))
         store_shared(entry, gl.where(used, target, -1), mine[i] < C.tile)
-        store_shared(entry + 4, exponents[i], used & (is_int8 != 0))
         copy_4(entry + 4, layer.weights + slots[i], used & is_down)
     halves = (stop - start + 127) >> 7
     meeting, partial = job.split * C.subtiles + done // C.bf16_tile, job.split * job.parts * C.partial_rows + done
     fields = variant, size, halves, expert, job.block, job.blocks, first_row + done, job.tile
     _describe(task, fields + (lowest, job.part, job.parts, meeting, partial, kind, kind, kind), thread)
 
-    activations = gl.where(is_down, layer.h.to(layer.x.dtype), gl.where(is_int8 != 0, layer.x_int8, layer.x))
-    activations += start << (1 - is_int8)
-    last_128 = gl.where(is_down, 128, width)
-    return Copies(
-        codes, scales, inputs, last_128, policy, activations, size, capacity, is_int8, stage_halves, halves, job.blocks
-    )
+    pitch = gl.where(is_down, h_pitch(base, C), 0)
+    activations = gl.where(is_down, layer.h, gl.where(is_int8 != 0, layer.x_int8, layer.x))
+    activations += gl.where(is_down, (start >> 6) * pitch + first_row * 128, start << (1 - is_int8))
+    rows = gl.where(is_down, layer.hidden - job.block * 256, layer.width - job.block * 128)
+    weights = codes, scales, inputs, gl.where(is_down, 128, width), (rows, gl.where(is_down, rows - 128, rows)), policy
+    return Copies(*weights, activations, pitch, size, capacity, is_int8, stage_halves, halves, job.blocks)
 
 
 @gluon.jit
@@ -182,22 +194,23 @@ def run_loader(layer: Layer, base: gl.tensor, C: gl.constexpr) -> None:
     thread = thread_index() & (LOADERS - 1)
     number, done = 0, 0
     ring = Filling(base, number, number, number, number, gl.cast(number, gl.int64))
-    if gl.program_id(0) < layer.scouts:
+    if gl.program_id(0) <= layer.scouts:
         ring = _rehearse(layer, ring, thread, C)
         number = ring.number
     await_previous_kernel()
-    ticket = draw_ticket(layer.counters, 0, thread == 0)
-    store_shared(base + C.plan_at + LAP_START, clock(), thread == 0)
-    end, tile_ends = make_plan(layer, base, C)
+    ticket = draw_ticket(layer.counters + thread, 0, thread == 0)
+    if C.counting:
+        store_shared(base + C.plan_at + LAP_START, clock(), thread == 0)
+    end, tile_ends = make_plan(layer, base, thread, C)
     ticket = _share(ticket, base, thread, C)
     while ticket < end:
         thread = thread_index() & (LOADERS - 1)  # read anew, so that nothing derived from it waits in registers
         job = find_job(layer, base, ticket, C)
-        tile = find_tile(layer, tile_ends, base, job.tile, C)
+        tile = find_tile(layer, tile_ends, base, job.tile, thread, C)
         copies = _issue_task(layer, base, task_address(base, number, C), job, tile, done, thread, C)
         # A tile that is too large for bf16, and has to do without int8, takes several turns with the same ticket.
         number, done = number + 1, gl.where(done + copies.count == tile[2], 0, done + copies.count)
-        ring, ticket = fill_stages(ring, copies, (layer.counters, ticket, (thread | done) == 0), thread, C)
+        ring, ticket = fill_stages(ring, copies, (layer.counters + thread, ticket, (thread | done) == 0), thread, C)
         ticket = _share(ticket, base, thread, C)
     _describe(task_address(base, number, C), repeated(gl.to_tensor(-1), 4), thread)
     signal_full(claim(ring, 1024, C), C)

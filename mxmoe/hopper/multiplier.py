@@ -6,7 +6,7 @@ The code that runs is kept short, and both products share it: with a cold L2, 4 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxmoe.hopper.activation import as_float, finish_staged, h_target, meet_other_parts, stage_sums
+from mxmoe.hopper.activation import as_float, leave_sums, meet_other_parts, write_h
 from mxmoe.hopper.cycles import COMBINE_STAGE, DOWN_STAGE, GATE_UP_STAGE, add_cycles, clock
 from mxmoe.hopper.product import added, multiply_block, reader, release
 from mxmoe.hopper.ptx import (
@@ -21,11 +21,13 @@ from mxmoe.hopper.ptx import (
     signal_threads,
     store_global_2,
     store_shared,
+    sync_lanes,
     sync_threads,
     thread_index,
     warpgroup,
 )
 from mxmoe.hopper.ring import (
+    BARE_BYTES,
     BLOCK_COUNT,
     BLOCK_INDEX,
     COUNT,
@@ -54,7 +56,7 @@ TURNS_FROM = gl.constexpr(16)  # tokens
 @gluon.jit
 def _end_lap(layer: Layer, base: gl.tensor, task: gl.tensor, stage: gl.tensor, C: gl.constexpr) -> None:
     """For a profile, count the time since the last lap, waits included."""
-    if layer.counting != 0 and load_shared(task + TILE) >= 0:
+    if C.counting and load_shared(task + TILE) >= 0:
         now = clock()
         add_cycles(layer.cycles, stage, now - load_shared(base + C.plan_at + LAP_START))
         store_shared(base + C.plan_at + LAP_START, now, thread_index() == 0)
@@ -77,6 +79,8 @@ def _add_to_result(
             at = layer.down_bias + load_shared(task + EXPERT) * layer.hidden + column
             bias = load_global_4(at, load_shared(task + PART) == 0)
         for c in gl.static_range(TOKENS // 8):
+            if c % 3 == 2:
+                sync_lanes()  # or ptxas starts on all tokens at once, and runs out of registers
             entries = load_shared_4(task + ENTRIES + (thread & 3) * 16 + c * 64)
             for t in gl.static_range(2):
                 y = [sums[row // 2][4 * c + row % 2 * 2 + t] for row in (0, 1, 2, 3)]
@@ -92,28 +96,20 @@ def _add_to_result(
 
 @gluon.jit
 def _run_task(layer: Layer, ring: gl.tuple, task: gl.tensor, V: gl.constexpr, C: gl.constexpr) -> gl.tuple:
-    """Returns the ring, and the stage in which sums still wait to be finished, or 0."""
+    """Returns the ring, and the address of a gate/up product's last stage."""
     thread, staged = thread_index(), 0
     is_down = load_shared(task + KIND) == DOWN if V.down and V.gate_up else gl.to_tensor(V.down)
     read, block, more = reader(task, thread, is_down, V), 0, True
     while more:
         dont_unroll()
-        sums, ring = multiply_block(ring, read, thread, is_down, V, C)
+        sums, ring = multiply_block(ring, task, read, thread, is_down, V, C)
         if V.down and is_down:
             _end_lap(layer, ring[0], task, DOWN_STAGE, C)
             _add_to_result(layer, sums, task, load_shared(task + BLOCK_INDEX) + block, V, C)
             _end_lap(layer, ring[0], task, COMBINE_STAGE, C)
         elif V.gate_up:
-            stage = ring[0] + ring[2] - stage_bytes(V.halves, V.tokens, V.int8)
-            if V.tokens <= 32:
-                stage_sums(sums, stage, 0, thread_index())
-                staged = stage
-            else:
-                target = h_target(layer, task, thread_index(), C)
-                for first in range(0, gl.maximum(target.count, 1), 32):
-                    dont_unroll()
-                    stage_sums(sums, stage, first, thread_index())
-                    finish_staged(layer, stage, target, first, thread_index(), C)
+            staged = ring[0] + ring[2] - stage_bytes(V.halves, V.tokens, V.int8)
+            leave_sums(layer, sums, task, staged, thread_index(), V, C)
         block += 1
         more = is_down & (block < load_shared(task + BLOCK_COUNT))
     return ring, staged
@@ -131,8 +127,10 @@ def _run_variant(
 ) -> gl.tuple:
     """Find the task's code by bisection."""
     MIDDLE: gl.constexpr = (LOW + HIGH) // 2
-    V: gl.constexpr = C.variants[LOW]
-    if HIGH - LOW == 1:
+    if len(C.variants) == LOW:
+        result = (ring[0], ring[1] + 1, ring[2] + BARE_BYTES), ring[0]
+    elif HIGH - LOW == 1:
+        V: gl.constexpr = C.variants[LOW]
         result = _run_task(layer, ring, task, V, C)
     elif variant < MIDDLE:
         result = _run_variant(layer, ring, task, variant, LOW, MIDDLE, C)
@@ -150,17 +148,18 @@ def run_multipliers(layer: Layer, base: gl.tensor, C: gl.constexpr) -> None:
     variant = load_shared(task_address(base, number, C) + VARIANT)
     while variant >= 0:
         task = task_address(base, number, C)
-        ring, staged = _run_variant(layer, (base, stage, offset), task, variant, 0, len(C.variants), C)
+        ring, staged = _run_variant(layer, (base, stage, offset), task, variant, 0, len(C.variants) + 1, C)
         number, stage, offset = number + 1, ring[1], ring[2]
         if load_shared(task + KIND) != DOWN:
             thread = thread_index()
-            if staged != 0:
-                finish_staged(layer, staged, h_target(layer, task, thread, C), 0, thread, C)
             sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
-            release(base, stage - 1, thread, True, C)
             has_h = load_shared(task + PARTS) == 1
-            if not has_h or load_shared(task + TILE) < 0:
-                has_h = meet_other_parts(layer, task, thread, C)
+            if not has_h:
+                has_h = meet_other_parts(layer, task, staged, thread, C)
+            if has_h:
+                write_h(layer, base, task, staged, thread, C)
+            release(base, stage - 1, thread, True, C)
+            sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
             counter = finished_counter(layer, load_shared(task + TILE), C)
             add_release(counter, load_shared(task + COUNT), has_h & (thread == MULTIPLIERS - 1))
             _end_lap(layer, base, task, GATE_UP_STAGE, C)

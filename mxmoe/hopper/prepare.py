@@ -50,6 +50,11 @@ def _int8_base(scales: tl.tensor, hidden_pad: tl.tensor, width_pad: tl.tensor) -
 
 
 @triton.jit
+def _most_least_and_sum(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, e: tl.tensor, f: tl.tensor) -> tl.tuple:
+    return tl.maximum(a, d), tl.minimum(b, e), c + f
+
+
+@triton.jit
 def _prefetch(start: tl.tensor, pitch: tl.tensor, count: tl.tensor, size: tl.tensor) -> None:
     """Ask L2 for `count` runs of `size` bytes. A warp issues its lanes' one by one, so neighbours go to other warps."""
     text: tl.constexpr = """{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;
@@ -68,6 +73,7 @@ def mxmoe_prepare(
     out: tl.tensor,
     gate_up: tl.tensor,
     gate_up_scales: tl.tensor,
+    cycles: tl.tensor,
     scratch: tl.tensor,
     x_at: tl.tensor,
     x_int8_at: tl.tensor,
@@ -83,17 +89,16 @@ def mxmoe_prepare(
     columns: tl.tensor,
     first_early: tl.tensor,
     early_bytes: tl.tensor,
-    cycles: tl.tensor,
-    counting: tl.tensor,
     PIECE: tl.constexpr,
     QUANTISE: tl.constexpr,
     CARRY: tl.constexpr,
     TIES_AWAY: tl.constexpr,
     INT8: tl.constexpr,
     ZERO_OUT: tl.constexpr,
+    COUNTING: tl.constexpr,
 ) -> None:
     tl.extra.cuda.gdc_launch_dependents()
-    program, began = tl.program_id(0), clock()
+    program, began = tl.program_id(0), clock() if COUNTING else 0
     hidden, hidden_pad, width_pad = hidden_blocks * 32, tl.cdiv(hidden_blocks, 8) * 256, tl.cdiv(columns, 2) * 256
     first_token = experts + experts * columns if INT8 else experts
     if program < experts:
@@ -123,11 +128,12 @@ def mxmoe_prepare(
             steps = nearest_fp4(values, scales[:, None], TIES_AWAY)
             values = steps * scale_value(scales)[:, None]
             if INT8:
-                top = tl.max(tl.where(largest == 0, -1, scales))
+                blocks = tl.where(largest == 0, -1, scales), tl.where(largest == 0, 255, scales), tl.sum(values, 1)
+                top, bottom, total = tl.reduce(blocks, 0, _most_least_and_sum)
                 top = tl.where(top < 0, 127, top)
-                exact = tl.min(tl.where(largest == 0, top, scales)) >= top - 3
-                exact &= (top >= LOWEST_TOP) & (top <= HIGHEST_TOP)
-                tl.store(region(scratch, x_scale_at, tl.int32) + token, tl.where(exact, top, -1))
+                exact = (bottom >= top - 3) & (top >= LOWEST_TOP) & (top <= HIGHEST_TOP)
+                total = (total * power_of_two(258 - top)).to(tl.int32)
+                tl.store(region(scratch, x_scale_at, tl.int32) + token, tl.where(exact, total * 256 + top, 0))
                 # Adding 1.5 * 2^23 leaves a whole number in the low bits.
                 whole = steps * power_of_two(tl.maximum(scales - top, -4) + 131)[:, None] + 12582912.0
                 whole = whole.to(tl.int32, bitcast=True).to(tl.int8).reshape(PIECE // 128, 4, 4, 2, 4)
@@ -137,5 +143,5 @@ def mxmoe_prepare(
         if ZERO_OUT:
             tl.debug_barrier()  # `out` may be `x`
             tl.store(out + token * hidden + inputs, 0.0, inputs < hidden)
-    if counting != 0:
+    if COUNTING:
         add_cycles(cycles, tl.where(program < experts, SORT_STAGE, QUANTISE_STAGE), clock() - began)

@@ -29,6 +29,7 @@ from mxmoe.hopper.ptx import (
 from mxmoe.hopper.ring import (
     BLOCK_COUNT,
     CODES_AT,
+    ENTRIES,
     HALF_BYTES,
     HALVES,
     INT8_BASE,
@@ -179,13 +180,30 @@ def _has_huge_scales(stage: gl.tensor, read: Reader) -> gl.tensor:
 
 
 @gluon.jit
+def _int8_corrections(task: gl.tensor, thread: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    """Sums to start from, which cancel the 128 that the decoder adds to each weight."""
+    TOKENS: gl.constexpr = V.tokens
+    sums = ()
+    for token in gl.static_range(0, TOKENS, 8):
+        pair = [load_shared(task + ENTRIES + (thread & 3) * 16 + (token + t) * 8) for t in (0, 1)]
+        sums += pair + pair
+    return sums
+
+
+@gluon.jit
 def release(base: gl.tensor, stage: gl.tensor, thread: gl.tensor, when: gl.tensor, C: gl.constexpr) -> None:
     barrier_arrive(empty_barrier(base, stage, C), when & (thread & 31 == 0))
 
 
 @gluon.jit
 def multiply_block(
-    ring: gl.tuple, read: Reader, thread: gl.tensor, is_down: gl.tensor, V: gl.constexpr, C: gl.constexpr
+    ring: gl.tuple,
+    task: gl.tensor,
+    read: Reader,
+    thread: gl.tensor,
+    is_down: gl.tensor,
+    V: gl.constexpr,
+    C: gl.constexpr,
 ) -> gl.tuple:
     """One block of outputs: its sums, and the ring after it. Gate/up keeps its last stage.
 
@@ -195,8 +213,9 @@ def multiply_block(
     # Tensor cores truncate their sums. Over thousands of inputs that would flip codes of the requantised h.
     PROMOTE: gl.constexpr = C.quantise and V.gate_up and not V.int8
     size = stage_bytes(V.halves, V.tokens, V.int8)
-    zeros = repeated(gl.to_tensor(0 if V.int8 else 0.0), V.tokens // 2)
-    sums, totals = (pin(zeros), pin(zeros)), (zeros, zeros)
+    zeros = repeated(gl.to_tensor(0.0), V.tokens // 2)
+    start = _int8_corrections(task, thread, V) if V.int8 else zeros
+    sums, totals = (pin(start), pin(start)), (zeros, zeros)
     half, more = 0, True
     while more:
         dont_unroll()

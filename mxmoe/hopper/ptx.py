@@ -28,14 +28,25 @@ def dont_unroll() -> None:
 
 
 @gluon.jit
+def sync_lanes() -> None:
+    """A barrier for one warp. The compiler moves no access to memory across it."""
+    _issue("bar.warp.sync -1;", "=r", ())
+
+
+@gluon.jit
 def thread_index() -> gl.tensor:
     return _issue("mov.u32 $0, %tid.x;", "=r", ())
 
 
 @gluon.jit
+def uniform(value: gl.tensor) -> gl.tensor:
+    """Tell the compiler that a warp agrees on this, which keeps its uniform registers usable."""
+    return _issue("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (value,))
+
+
+@gluon.jit
 def warpgroup() -> gl.tensor:
-    """The shuffle tells the compiler that a warp agrees on this, which keeps its uniform registers usable."""
-    return _issue("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (thread_index() >> 7,))
+    return uniform(thread_index() >> 7)
 
 
 @gluon.jit
@@ -92,6 +103,12 @@ def shift_left(value: gl.tensor, bits: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def high_half(word: gl.tensor) -> gl.tensor:
+    """A shift by 16, as a dot product: that leaves the integer unit free."""
+    return gl.inline_asm_elementwise("dp2a.lo.u32.u32 $0, $1, 0x100, 0;", "=r,r", (word,), gl.int32, True, 1)
+
+
+@gluon.jit
 def multiply_add(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("mad.lo.s32 $0, $1, $2, $3;", "=r,r,r,r", (a, b, c), gl.int32, True, 1)
 
@@ -104,6 +121,18 @@ def multiply_bf16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 @gluon.jit
 def pack_bf16x2(low: gl.tensor, high: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", (low, high), gl.int32, True, 1)
+
+
+@gluon.constexpr_function
+def _to_float_text(dtype: gl.dtype, place: int) -> str:
+    return ("mov.f32" if dtype.is_floating() else "cvt.rn.f32.s32") + f" $0, $1; // {place}"
+
+
+@gluon.jit
+def to_float_here(value: gl.tensor, PLACE: gl.constexpr) -> gl.tensor:
+    """An int32 or a float as a float. The compiler merges no two arms of a branch that differ in PLACE."""
+    constraints: gl.constexpr = "=f,f" if value.dtype.is_floating() else "=f,r"
+    return gl.inline_asm_elementwise(_to_float_text(value.dtype, PLACE), constraints, (value,), gl.float32, False, 1)
 
 
 @gluon.jit
@@ -121,6 +150,16 @@ def advance(pointer: gl.tensor, count: gl.tensor, size: gl.tensor) -> gl.tensor:
 @gluon.jit
 def exchange(value: gl.tensor, LANE_XOR: gl.constexpr) -> gl.tensor:
     return _issue("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "=r,r,n", (value, LANE_XOR))
+
+
+@gluon.jit
+def from_earlier_lane(value: gl.tensor, LANES: gl.constexpr) -> gl.tensor:
+    return _issue("shfl.sync.up.b32 $0, $1, $2, 0, -1;", "=r,r,n", (value, LANES))
+
+
+@gluon.jit
+def warp_max(value: gl.tensor) -> gl.tensor:
+    return _issue("redux.sync.max.s32 $0, $1, -1;", "=r,r", (value,))
 
 
 @gluon.jit
@@ -158,7 +197,7 @@ def load_global_4(pointer: gl.tensor, when: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def poll(pointer: gl.tensor) -> gl.tensor:
-    """No acquire, which would empty L1: what a poll guards is read by `copy_16`, which goes past L1."""
+    """No acquire, which would empty L1: what a poll guards is read by copies that go past L1."""
     return _issue("ld.relaxed.gpu.global.b32 $0, [$1];", "=r,l", (pointer.to(gl.int64),))
 
 
@@ -169,14 +208,10 @@ def add_release(pointer: gl.tensor, value: gl.tensor, when: gl.tensor) -> None:
 
 @gluon.jit
 def draw_ticket(pointer: gl.tensor, otherwise: gl.tensor, when: gl.tensor) -> gl.tensor:
+    """If ptxas knows that all lanes have the same `pointer`, it adds a shuffle, which waits for the answer."""
     return _issue(
         "@$2 atom.relaxed.gpu.global.inc.u32 $0, [$1], -1;", "=r,l,b,0", (pointer.to(gl.int64), when, otherwise)
     )
-
-
-@gluon.jit
-def store_global(pointer: gl.tensor, word: gl.tensor, when: gl.tensor) -> None:
-    _issue("@$3 st.global.b32 [$1], $2;", "=r,l,r,b", (pointer.to(gl.int64), word, when))
 
 
 @gluon.jit
@@ -190,16 +225,17 @@ def store_global_2(pointer: gl.tensor, words: gl.tuple, when: gl.tensor, ADD_BF1
 
 
 @gluon.jit
-def store_global_4(pointer: gl.tensor, floats: gl.tuple, when: gl.tensor) -> None:
-    _issue("@$2 st.global.v4.f32 [$1], {$3, $4, $5, $6};", "=r,l,b,f,f,f,f", (pointer.to(gl.int64), when) + floats)
+def store_global_4(pointer: gl.tensor, values: gl.tuple, when: gl.tensor = True) -> None:
+    words: gl.tuple = [value.to(gl.int32, bitcast=True) for value in values]
+    _issue("@$2 st.global.v4.b32 [$1], {$3, $4, $5, $6};", "=r,l,b,r,r,r,r", (pointer.to(gl.int64), when) + words)
 
 
 @gluon.jit
 def cache_policy(read_once: gl.tensor) -> gl.tensor:
     """An L2 policy: data that is read once leaves first, and so displaces nothing else."""
-    text: gl.constexpr = """
-        @$1 createpolicy.fractional.L2::evict_first.b64 $0;
-        @!$1 createpolicy.fractional.L2::evict_normal.b64 $0;"""
+    text: gl.constexpr = """{ .reg .b64 first, normal;
+        createpolicy.fractional.L2::evict_first.b64 first; createpolicy.fractional.L2::evict_normal.b64 normal;
+        selp.b64 $0, first, normal, $1; }"""
     return gl.inline_asm_elementwise(text, "=l,b", (read_once,), gl.int64, True, 1)
 
 
@@ -221,9 +257,25 @@ def copy_16(address: gl.tensor, pointer: gl.tensor, when: gl.tensor) -> None:
 
 
 @gluon.jit
-def copy_16_with_policy(address: gl.tensor, pointer: gl.tensor, policy: gl.tensor, when: gl.tensor = True) -> None:
-    text: gl.constexpr = "@$4 cp.async.cg.shared.global.L2::cache_hint [$1], [$2], 16, $3;"
-    _issue(text, "=r,r,l,l,b", (address, pointer.to(gl.int64), policy, when))
+def copy_16_with_policy(address: gl.tensor, pointer: gl.tensor, policy: gl.tensor, zeros: gl.tensor = False) -> None:
+    """With `zeros`, those are written and nothing is read."""
+    text: gl.constexpr = "cp.async.cg.shared.global.L2::cache_hint [$1], [$2], 16, $4, $3;"
+    _issue(text, "=r,r,l,l,b", (address, pointer.to(gl.int64), policy, zeros))
+
+
+@gluon.jit
+def copy_run(address: gl.tensor, pointer: gl.tensor, size: gl.tensor, barrier: gl.tensor) -> None:
+    """One lane starts copying `size` bytes. The barrier's phase lasts until they have landed."""
+    text: gl.constexpr = """{ .reg .pred one; elect.sync _|one, -1;
+        @one mbarrier.expect_tx.shared::cta.b64 [$4], $3;
+        @one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4]; }"""
+    _issue(text, "=r,r,l,r,r", (address, pointer.to(gl.int64), size, barrier))
+
+
+@gluon.jit
+def fence_for_runs() -> None:
+    """Order plain accesses to global memory with `copy_run`."""
+    _issue("fence.proxy.async.global;", "=r", ())
 
 
 @gluon.jit
@@ -270,7 +322,7 @@ def pin(values: gl.tuple) -> gl.tuple:
 @gluon.constexpr_function
 def _wgmma_text(count: int, dtype: gl.dtype) -> str:
     sums, a = (", ".join(f"${i}" for i in span) for span in (range(count), range(2 * count, 2 * count + 4)))
-    kind, flags = ("k16.f32.bf16.bf16", ", 1, 1, 0") if dtype.is_floating() else ("k32.s32.s8.s8", "")
+    kind, flags = ("k16.f32.bf16.bf16", ", 1, 1, 0") if dtype.is_floating() else ("k32.s32.u8.s8", "")
     operands = f"{{{sums}}}, {{{a}}}, ${2 * count + 4}, ${2 * count + 5}{flags}"
     return f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {operands};"
 
@@ -279,7 +331,7 @@ def _wgmma_text(count: int, dtype: gl.dtype) -> str:
 def wgmma(sums: gl.tuple, a: gl.tuple, b: gl.tensor, keep: gl.tensor) -> gl.tuple:
     """Start sums = keep * sums + a @ b, for 64 rows in registers and 32 bytes of each column in shared memory.
 
-    Gluon's own takes only a power of two of columns. fp32 sums mean bf16 operands, and int32 sums mean int8.
+    Gluon's own takes only a power of two of columns. fp32 sums mean bf16 operands, and int32 sums uint8 by int8.
     """
     text: gl.constexpr = _wgmma_text(len(sums), sums[0].dtype)
     constraints: gl.constexpr = _in_place(len(sums), sums[0].dtype, "rrrrlb")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxmoe.hopper.ptx import barrier_wait
+from mxmoe.hopper.ptx import barrier_wait, load_shared
 from mxmoe.hopper.tiling import MOST_STAGES
 
 LOADERS = gl.constexpr(128)
@@ -24,6 +24,7 @@ TURN_BARRIERS = gl.constexpr(10)  # and the next
 STAGES = gl.constexpr(MOST_STAGES)  # in flight, at most
 CODES_AT = gl.constexpr(2048)
 HALF_BYTES = gl.constexpr(16384)
+BARE_BYTES = gl.constexpr(16384)  # the stage of a rehearsal with no variant
 
 # Kinds of task.
 GATE_UP_INT8 = gl.constexpr(0)
@@ -31,7 +32,7 @@ GATE_UP = gl.constexpr(1)
 DOWN = gl.constexpr(2)
 
 # Byte offsets in a task's description.
-VARIANT = gl.constexpr(0)  # an index into `C.variants`, or -1 to stop
+VARIANT = gl.constexpr(0)  # an index into `C.variants`, their number to rehearse what they share, or -1 to stop
 COUNT = gl.constexpr(4)  # tokens
 HALVES = gl.constexpr(8)  # of each block of outputs
 EXPERT = gl.constexpr(12)
@@ -45,11 +46,15 @@ PARTS = gl.constexpr(40)
 MEETING = gl.constexpr(44)  # the counter at which the parts meet
 PARTIAL = gl.constexpr(48)  # where part 0 leaves its sums, in rows of 256
 KIND = gl.constexpr(52)
-ENTRIES = gl.constexpr(64)  # two words a token: where its row of the result starts (-1 for none), and a factor
+ENTRIES = gl.constexpr(64)  # two words a token: see below
+# For down, they are where its row of the result starts (-1 for none) and its routing weight. For gate/up in int8, they
+# are what its sums start from and their factor's exponent.
 
 # Byte offsets from `C.plan_at`, after the plan itself.
 TICKET = gl.constexpr(32)
 LAP_START = gl.constexpr(36)  # the clock when the multipliers began their present stage
+TILE_TOKENS = gl.constexpr(40)
+WARPS = gl.constexpr(48)  # a word for each of the loader's warps
 
 
 class Layer(NamedTuple):
@@ -57,9 +62,9 @@ class Layer(NamedTuple):
 
     x: gl.tensor  # the bytes of bf16 [T, Hp], each 128 in the order in which the decoder emits weights
     x_int8: gl.tensor  # int8 [T, Hp], likewise
-    x_scale: gl.tensor  # [T] the token's largest scale byte, or -1 if int8 cannot hold the token
+    x_scale: gl.tensor  # [T] 256 times the sum of `x_int8`, plus its largest scale byte or, if int8 is not exact, 0
     int8_bases: gl.tensor  # for each 128 columns of each expert's h: see `INT8_BASE`; -1 if there are more than four
-    h: gl.tensor  # bf16 [T*k, Ip] by row, ordered as x
+    h: gl.tensor  # the bytes of bf16 [Ip / 64, rows, 64], ordered as x, and with each tile swizzled as in a stage
     partials: gl.tensor
     counters: gl.tensor  # the next ticket, then the meetings of split products, then each tile's finished part of h
     slot_of_row: gl.tensor
@@ -86,7 +91,6 @@ class Layer(NamedTuple):
     limit: gl.tensor
     up_offset: gl.tensor
     cycles: gl.tensor
-    counting: gl.tensor  # whether to add to `cycles`
 
 
 @gluon.jit
@@ -98,6 +102,12 @@ def padded(size: gl.tensor) -> gl.tensor:
 def swizzle(block: gl.tensor) -> gl.tensor:
     """What to XOR into the address of a block's codes, so that no 8 lanes of either product meet in a bank."""
     return (block & 1) * 16 + (block & 2) * 48
+
+
+@gluon.jit
+def h_pitch(base: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """The bytes from one run of 64 columns of h to the next: 128 for each row that the sort placed."""
+    return load_shared(base + C.ends_at) * 128
 
 
 @gluon.jit

@@ -10,8 +10,17 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxmoe.hopper.ptx import load_shared, load_shared_4, reciprocal, store_shared, store_shared_4
-from mxmoe.hopper.ring import LOADERS, Layer
+from mxmoe.hopper.ptx import (
+    from_earlier_lane,
+    load_shared,
+    load_shared_4,
+    reciprocal,
+    store_shared,
+    store_shared_4,
+    sync_threads,
+    warp_max,
+)
+from mxmoe.hopper.ring import LOADER_BARRIER, LOADERS, TILE_TOKENS, WARPS, Layer
 
 SHORT_INPUTS = gl.constexpr(512)  # of all blocks of one of the last down products together
 
@@ -26,7 +35,7 @@ class Plan(NamedTuple):
     first_short: gl.tensor
     long_tiles: gl.tensor  # whose down products have `layer.long_blocks` blocks; the rest have `short_blocks`
     short_blocks: gl.tensor
-    down_parts: gl.tensor  # 1, unless all down products are short
+    down_parts: gl.tensor  # of a short one
 
 
 class Job(NamedTuple):
@@ -51,31 +60,61 @@ def divide_up(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _plus(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
+def _of_each_warp(value: gl.tensor, base: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """What the last lanes of the loader's four warps hold. Gluon's own reductions leave spills in the loader."""
+    store_shared(base + C.plan_at + WARPS + (thread >> 5) * 4, value, thread & 31 == 31)
+    sync_threads(LOADER_BARRIER, LOADERS)
+    return load_shared_4(base + C.plan_at + WARPS)
 
 
 @gluon.jit
-def make_plan(layer: Layer, base: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    """Write the plan. Returns the number of tickets, and of tiles up to and with each expert.
+def _count_tiles(layer: Layer, base: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """The number of tiles, and of those up to and with each of this thread's experts.
 
     Shared experts come last and have the most tokens, so the experts are taken from last to first.
     """
-    places = gl.arange(0, C.expert_slots, gl.BlockedLayout([C.expert_slots // LOADERS], [32], [4], [0]))
-    after = layer.experts - places
-    ends = gl.load(layer.offsets + after, after > 0, 0)
-    rows = ends - gl.load(layer.offsets + after - 1, after > 0, 0)
-    store_shared(base + C.ends_at + places * 4, ends, after >= 0)
-    tile_ends = gl.associative_scan((rows + C.tile - 1) // C.tile, 0, _plus)
-    tiles, programs = gl.max(tile_ends), gl.num_programs(0) - layer.scouts
+    EACH: gl.constexpr = C.expert_slots // LOADERS
+    ends: gl.tuple = ()
+    for i in gl.static_range(EACH + 1):
+        after = layer.experts - (thread * EACH + i)
+        ends += (gl.load(layer.offsets + after, after > 0, 0),)
+    counts: gl.tuple = ()
+    total = gl.to_tensor(0)
+    for i in gl.static_range(EACH):
+        store_shared(base + C.ends_at + (thread * EACH + i) * 4, ends[i], thread * EACH + i <= layer.experts)
+        rows = ends[i] - ends[i + 1]
+        total += (rows + C.usual_tile - 1) // C.usual_tile
+        if C.usual_tile < C.tile:  # both sizes are counted at once
+            total += (rows + C.tile - 1) // C.tile << 16
+        counts += (total,)
+    for step in gl.static_range(5):
+        total += gl.where(thread & 31 >= 1 << step, from_earlier_lane(total, 1 << step), 0)
+    warps = _of_each_warp(total, base, thread, C)
+    for i in gl.static_range(3):
+        total += gl.where(thread >> 5 > i, warps[i], 0)
+    tiles, counts = warps[0] + warps[1] + warps[2] + warps[3], [count + total - counts[EACH - 1] for count in counts]
+    if C.usual_tile < C.tile:
+        crowded = 5 * (tiles >> 16) <= 4 * (tiles & 0xFFFF)  # the larger size saves a fifth of the tiles
+        store_shared(base + C.plan_at + TILE_TOKENS, gl.where(crowded, C.tile, C.usual_tile), True)
+        shift = gl.where(crowded, 16, 0)
+        tiles, counts = tiles >> shift & 0xFFFF, [count >> shift & 0xFFFF for count in counts]
+    return tiles, counts
+
+
+@gluon.jit
+def make_plan(layer: Layer, base: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """Write the plan. Returns the number of tickets, and what `find_tile` needs."""
+    tiles, tile_ends = _count_tiles(layer, base, thread, C)
+    programs = gl.num_programs(0) - layer.scouts
 
     # Products that would leave most of a last wave idle are split along their inputs.
     columns, blocks = (layer.width + 127) >> 7, (layer.hidden + 255) >> 8
     whole = divide(tiles * columns, programs) * programs
     rest = tiles * columns - whole
-    parts = gl.minimum(divide(programs, gl.maximum(rest, 1)), gl.minimum((blocks + 1) >> 1, C.most_parts))
+    most_parts = gl.maximum(gl.minimum((blocks + 1) // C.part_stages, C.most_parts), 1)
+    parts = gl.minimum(divide(programs, gl.maximum(rest, 1)), most_parts)
     # But no finer than it takes to end them while the other blocks still have the earlier tiles' down products to do.
-    parts = gl.minimum(parts, divide_up(2 * (programs - rest), gl.maximum(whole, 1)))
+    parts = gl.minimum(parts, divide_up((1 if C.int8 else 2) * (programs - rest), gl.maximum(whole, 1)))
     first_down = whole + rest * parts
 
     # Long down products cost fewer tickets, and short ones at the end let all blocks finish together.
@@ -83,8 +122,8 @@ def make_plan(layer: Layer, base: gl.tensor, C: gl.constexpr) -> gl.tuple:
     short_tiles = gl.where(layer.by_columns != 0, 0, gl.minimum(divide_up(programs * layer.long_blocks, blocks), tiles))
     long_tiles = tiles - short_tiles
     first_short = first_down + long_tiles * divide_up(blocks, layer.long_blocks)
-    # If they are too few for the blocks, they are split along their inputs too. The parts meet in the result.
-    down_parts = gl.maximum(gl.minimum(divide(programs, gl.maximum(tiles * blocks, 1)), layer.most_down_parts), 1)
+    # Those of wide experts are split along their inputs too, the more if they are few. The parts meet in the result.
+    down_parts = gl.minimum(gl.maximum(divide(programs, gl.maximum(tiles * blocks, 1)), 2), layer.most_down_parts)
     end = first_short + short_tiles * divide_up(blocks, short_blocks) * down_parts
     store_shared_4(base + C.plan_at, (tiles, whole, parts, first_down))
     store_shared_4(base + C.plan_at + 16, (first_short, long_tiles, short_blocks, down_parts))
@@ -105,27 +144,37 @@ def find_job(layer: Layer, base: gl.tensor, ticket: gl.tensor, C: gl.constexpr) 
 
     is_long, by_columns = ticket < plan.first_short, layer.by_columns != 0
     beyond = ticket - gl.where(is_long, plan.first_down, plan.first_short)
-    index = divide(beyond, plan.down_parts)
+    parts = gl.where(is_long, 1, plan.down_parts)
+    index = divide(beyond, parts)
     blocks = gl.where(is_long, layer.long_blocks, plan.short_blocks)
     minor_size = gl.where(by_columns, plan.tiles, divide_up(all_blocks, blocks))
     major = divide(index, minor_size)
     minor = index - major * minor_size
     tile, block = gl.where(by_columns, minor, major), gl.where(by_columns, major, minor) * blocks
     tile += gl.where(is_long, 0, plan.long_tiles)
-    down = tile, block, gl.minimum(blocks, all_blocks - block), 0, beyond - index * plan.down_parts, plan.down_parts
+    down = tile, block, gl.minimum(blocks, all_blocks - block), 0, beyond - index * parts, parts
 
     is_down = ticket >= plan.first_down
     return Job(is_down, *[gl.where(is_down, down[i], gate_up[i]) for i in (0, 1, 2, 3, 4, 5)])
 
 
 @gluon.jit
-def find_tile(layer: Layer, tile_ends: gl.tensor, base: gl.tensor, tile: gl.tensor, C: gl.constexpr) -> gl.tuple:
+def find_tile(
+    layer: Layer, tile_ends: gl.tuple, base: gl.tensor, tile: gl.tensor, thread: gl.tensor, C: gl.constexpr
+) -> gl.tuple:
     """A tile's expert, first row and tokens, and whether it is the expert's only tile."""
-    places = gl.arange(1, C.expert_slots + 1, tile_ends.type.layout)
-    before = gl.max(gl.where(tile_ends <= tile, tile_ends * C.expert_slots + places, 0))
+    before = gl.to_tensor(0)
+    for i in gl.static_range(len(tile_ends)):
+        before = gl.where(tile_ends[i] <= tile, tile_ends[i] * C.expert_slots + thread * len(tile_ends) + i + 1, before)
+    warps = _of_each_warp(warp_max(before), base, thread, C)
+    before = gl.maximum(gl.maximum(warps[0], warps[1]), gl.maximum(warps[2], warps[3]))
     place = before & (C.expert_slots - 1)
     start = load_shared(base + C.ends_at + place * 4 + 4)
     rows = load_shared(base + C.ends_at + place * 4) - start
-    size = (divide_up(rows, (rows + C.tile - 1) // C.tile) + 15) & -16
-    skipped = (tile - before // C.expert_slots) * size
-    return layer.experts - 1 - place, start + skipped, gl.minimum(size, rows - skipped), rows <= C.tile
+    # Its tiles share out its rows evenly, in sixteens.
+    most = load_shared(base + C.plan_at + TILE_TOKENS) if C.usual_tile < C.tile else C.tile
+    index, tiles, sixteens = tile - before // C.expert_slots, divide_up(rows, most), (rows + 15) >> 4
+    each = divide(sixteens, tiles)
+    larger = sixteens - each * tiles
+    skipped, size = 16 * (index * each + gl.minimum(index, larger)), 16 * (each + (index < larger).to(gl.int32))
+    return layer.experts - 1 - place, start + skipped, gl.minimum(size, rows - skipped), rows <= most

@@ -7,11 +7,13 @@ from itertools import accumulate, pairwise
 from mxmoe.gpu.features import Features
 from mxmoe.shuffle import round_up
 
-SMALL_SIZES = (8, 16, 24, 32, 40, 48)  # tokens of a task
+SMALL_SIZES = (8, 16, 24, 32, 40, 48, 64)  # tokens of a task
 LARGE_SIZES = (16, 32, 48, 64, 96, 128, 144)
 LARGE_FROM = 44  # slots for each expert
-PROMOTED_TILE = 48  # the most tokens for which registers hold two sets of sums
-LONG_STAGES_TO = 48  # the most tokens for which a bf16 stage holds two halves
+LARGE_BATCH, LARGE_BATCH_FROM = 256, 32  # tokens that can crowd an expert, and slots for each expert among those
+PROMOTED_TILE = 64  # the most tokens for which registers hold two sets of sums
+PROMOTED_SUBTILE = 48  # the same beside larger tiles, whose code needs registers too
+LONG_STAGES_TO = 64  # the most tokens for which a bf16 stage holds two halves
 MOST_STAGES = 5
 SHARED_BYTES = 227 * 1024 - 256  # less what Triton takes for itself
 
@@ -32,12 +34,13 @@ class Variant:
 class Config:
     variants: tuple[Variant, ...]
     tile: int  # the most tokens of a task
+    usual_tile: int  # the same unless the routing crowds into few experts
     bf16_tile: int  # the same for a gate/up product in bf16
     subtiles: int  # such products to a tile
     partial_rows: int  # tokens for which a part of a split product has room
     most_parts: int
+    part_stages: int  # the fewest that are worth a part
     expert_slots: int
-    loader_registers: int
     odd: bool  # a product has an odd number of halves, so that its last stage may be half empty
     # Shared memory, in this order
     ring_bytes: int
@@ -48,6 +51,7 @@ class Config:
     barriers_at: int
     shared_bytes: int
     # Features
+    counting: bool  # cycles, for a profile
     int8: bool
     quantise: bool
     carry: int
@@ -62,9 +66,9 @@ def _sizes(large: bool) -> tuple[int, ...]:
     if not (text := os.environ.get("MXMOE_TILES")):
         return LARGE_SIZES if large else SMALL_SIZES
     sizes = sorted({int(size) if size.strip().isdecimal() else 0 for size in text.split("+")})
-    if not set(sizes) <= set(range(8, 145, 8)) or sizes[-1] % 16 or sizes[0] > PROMOTED_TILE or len(sizes) > 10:
+    if not set(sizes) <= set(range(8, 145, 8)) or sizes[-1] % 16 or sizes[0] > PROMOTED_SUBTILE or len(sizes) > 10:
         raise ValueError(
-            f"MXMOE_TILES must be up to ten multiples of 8, like 16+48+128: the smallest at most {PROMOTED_TILE}, "
+            f"MXMOE_TILES must be up to ten multiples of 8, like 16+48+128: the smallest at most {PROMOTED_SUBTILE}, "
             f"and the largest a multiple of 16 up to 144; got {text!r}"
         )
     return tuple(sizes)
@@ -91,23 +95,28 @@ def _variants(sizes: tuple[int, ...], bf16_tile: int, int8: bool) -> tuple[Varia
     )
 
 
-def configure(slots: int, experts: int, hidden: int, width: int, features: Features) -> Config:
-    quantise, large = features.carry != 0, slots >= LARGE_FROM * experts
+def configure(
+    tokens: int, slots: int, experts: int, hidden: int, width: int, features: Features, counting: bool = False
+) -> Config:
+    quantise, large = features.carry != 0, slots >= (LARGE_FROM if tokens < LARGE_BATCH else LARGE_BATCH_FROM) * experts
     sizes, int8 = _sizes(large), _tries_int8(large) and quantise
-    tile, bf16_tile = sizes[-1], max(size for size in sizes if not quantise or size <= PROMOTED_TILE)
+    tile = bf16_tile = sizes[-1]
+    if quantise and tile > PROMOTED_TILE:
+        bf16_tile = max(size for size in sizes if size <= PROMOTED_SUBTILE)
     subtiles, task_bytes = -(-tile // bf16_tile), 64 + tile * 8
-    tables = (MOST_STAGES + 2) * task_bytes, 4 * round_up(experts + 1, 320), 4 * round_up(tile, 32), 64, 128
+    tables = (MOST_STAGES + 2) * task_bytes, 4 * round_up(experts + 1, 320), 4 * tile, 64, 128
     ring_bytes = (SHARED_BYTES - round_up(sum(tables))) // 1024 * 1024
     _, ends_at, sources_at, plan_at, barriers_at, end = accumulate(tables, initial=ring_bytes)
     return Config(
         variants=_variants(sizes, bf16_tile, int8),
         tile=tile,
+        usual_tile=sizes[-2] if sizes is SMALL_SIZES else tile,
         bf16_tile=bf16_tile,
         subtiles=subtiles,
         partial_rows=subtiles * bf16_tile,
         most_parts=8 if tile <= PROMOTED_TILE else 4,
+        part_stages=2 if tile <= PROMOTED_TILE else 6,
         expert_slots=max(512, 1 << experts.bit_length()),
-        loader_registers=88 if tile <= PROMOTED_TILE else 56,
         odd=any(round_up(inputs, 128) % 256 for inputs in (hidden, width)),
         ring_bytes=ring_bytes,
         task_bytes=task_bytes,
@@ -116,6 +125,7 @@ def configure(slots: int, experts: int, hidden: int, width: int, features: Featu
         plan_at=plan_at,
         barriers_at=barriers_at,
         shared_bytes=round_up(end),
+        counting=counting,
         int8=int8,
         quantise=quantise,
         **features._asdict(),
@@ -130,9 +140,9 @@ def active_share(slots: int, experts: int) -> float:
 def likely_variants(config: Config, slots: int, experts: int) -> list[int]:
     """The indices of up to six variants that most tasks take."""
     mean = slots / (experts * active_share(slots, experts))
-    likely = set()
+    tile, likely = config.usual_tile, set()
     for rows in (mean - mean**0.5, mean, mean + mean**0.5):
-        tokens = min(rows, config.tile) if rows < 1.25 * config.tile else rows / -(-rows // config.tile)
+        tokens = min(rows, tile) if rows < 1.25 * tile else rows / -(-rows // tile)
         fitting = [(index, variant) for index, variant in enumerate(config.variants) if variant.tokens >= tokens]
         likely.update([index for index, variant in fitting if variant.gate_up][:1])
         likely.update([index for index, variant in fitting if variant.down][:1])

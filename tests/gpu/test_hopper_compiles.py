@@ -72,7 +72,7 @@ def test_token_counts_share_two_kernels():
 @pytest.mark.parametrize("rounding", [CONTEST, None])
 def test_every_task_has_a_variant_and_room(rounding):
     for slots, experts in product([1, 9, 1000, 70_000], [1, 33, 257, 600, 4096]):
-        config = configure(slots, experts, 7168, 256, PLAIN._replace(carry=rounding.carry if rounding else 0))
+        config = configure(slots // 9, slots, experts, 7168, 256, PLAIN._replace(carry=rounding.carry if rounding else 0))
         assert max(variant.tokens for variant in config.variants if variant.down) == config.tile
         assert max(v.tokens for v in config.variants if v.gate_up and not v.int8) == config.bf16_tile
         assert config.shared_bytes <= SHARED_BYTES and config.ring_bytes >= 2 * 70 * 1024
@@ -82,7 +82,7 @@ def test_every_task_has_a_variant_and_room(rounding):
 def test_flags_override_tiles_and_route(monkeypatch):
     monkeypatch.setenv("MXMOE_TILES", "64+16")
     monkeypatch.setenv("MXMOE_ROUTE", "INT8")
-    config = configure(9, 257, 7168, 256, PLAIN)
+    config = configure(1, 9, 257, 7168, 256, PLAIN)
     assert [variant.tokens for variant in config.variants if variant.int8] == [16, 64]
 
 
@@ -92,4 +92,4 @@ def test_flags_override_tiles_and_route(monkeypatch):
 def test_a_bad_flag_is_named(flag, value, monkeypatch):
     monkeypatch.setenv(f"MXMOE_{flag}", value)
     with pytest.raises(ValueError, match=f"MXMOE_{flag} must"):
-        configure(9, 257, 7168, 256, PLAIN)
+        configure(1, 9, 257, 7168, 256, PLAIN)
