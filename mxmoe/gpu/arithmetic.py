@@ -35,7 +35,7 @@ def nearest_fp4(x: tl.tensor, scale: tl.tensor, TIES_AWAY: tl.constexpr) -> tl.t
         bits |= 1  # lifts a tie off its midpoint, and moves no other value across one
     # The last bit of `magic` is worth one FP4 step at this magnitude, so that adding it rounds.
     magic = tl.maximum((bits & 0x7F800000).to(tl.float32, bitcast=True), 1.0) * 6291456.0
-    return tl.minimum(tl.maximum(bits.to(tl.float32, bitcast=True) + magic - magic, -6.0), 6.0)
+    return tl.clamp(bits.to(tl.float32, bitcast=True) + magic - magic, -6.0, 6.0)
 
 
 @triton.jit

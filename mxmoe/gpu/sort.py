@@ -1,12 +1,24 @@
-"""The token sort: a stable counting sort of slots by expert, one program an expert, with no atomics.
+"""The token sort: a counting sort of slots by expert, one program an expert, with no atomics.
 
 A slot is one (token, choice) pair, numbered token * k + choice. A row is a slot's place once sorted.
     slot_of_row [T*k]   the slots whose id is in [0, E), by expert; the rest of it is left unwritten
     offsets     [E+1]   expert e has rows offsets[e] to offsets[e+1]
+
+Each lane goes twice through its share of the slots, to count and then to place. The lanes meet only in between.
 """
 
 import triton
 import triton.language as tl
+
+AT_ONCE = tl.constexpr(10)  # loads that wait together
+
+
+@triton.jit
+def _load_ids(ids: tl.tensor, first: tl.tensor, stride: tl.tensor, end: tl.tensor) -> tl.tuple:
+    chosen = ()
+    for i in tl.static_range(AT_ONCE):
+        chosen += (tl.load(ids + first + i * stride, first + i * stride < end, -1),)
+    return chosen
 
 
 @triton.jit
@@ -16,27 +28,29 @@ def sort_expert(
     slots: tl.tensor,
     slot_of_row: tl.tensor,
     offsets: tl.tensor,
-    CHUNK: tl.constexpr,
+    LANES: tl.constexpr,
+    STABLE: tl.constexpr = False,
 ) -> tl.tensor:
-    """Place one expert's slots, and return how many it has."""
-    lanes = tl.arange(0, CHUNK)
-    earlier = tl.zeros([CHUNK], tl.int32)
-    for first in range(0, slots, 3 * CHUNK):
-        for more in tl.static_range(0, 3 * CHUNK, CHUNK):  # loads that wait together
-            chosen = tl.load(ids + first + more + lanes, first + more + lanes < slots, -1)
-            earlier += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
-    start = tl.sum(earlier)
-    row = start + 0
-    # Each column is a run of consecutive slots within one thread, so that only the runs' totals are scanned.
-    runs = tl.arange(0, 8)[:, None] + tl.arange(0, CHUNK // 8)[None, :] * 8
-    coming = tl.load(ids + runs, runs < slots, -1)
-    for first in range(0, slots, CHUNK):
-        slot, mine = first + runs, (coming == expert).to(tl.int32)
-        coming = tl.load(ids + slot + CHUNK, slot + CHUNK < slots, -1)
-        totals = tl.sum(mine, 0)
-        ranks = (tl.cumsum(totals, 0) - totals)[None, :] + tl.cumsum(mine, 0) - 1
-        tl.store(slot_of_row + row + ranks, slot, mine != 0)
-        row += tl.sum(totals)
-    tl.store(offsets + expert + 1, row)
+    """Place one expert's slots, and return how many it has. Their order is fixed; with STABLE, it is rising."""
+    share = tl.cdiv(slots, LANES)
+    first = tl.arange(0, LANES) * (share if STABLE else 1)
+    stride: tl.constexpr = 1 if STABLE else LANES
+    end = tl.minimum(first + share, slots) if STABLE else slots
+    earlier, mine = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
+    for step in range(0, share, AT_ONCE):
+        chosen = _load_ids(ids, first + step * stride, stride, end)
+        for i in tl.static_range(AT_ONCE):
+            earlier += ((chosen[i] >= 0) & (chosen[i] < expert)).to(tl.int32)
+            mine += (chosen[i] == expert).to(tl.int32)
+    both = tl.sum(earlier.to(tl.int64) << 32 | mine)
+    start, count = (both >> 32).to(tl.int32), both.to(tl.int32)
+    tl.store(offsets + expert + 1, start + count)
     tl.store(offsets, 0, expert == 0)
-    return row - start
+    if count > 0:
+        row = start + tl.cumsum(mine, 0) - mine
+        for step in range(0, share, AT_ONCE):
+            again = _load_ids(ids, first + step * stride, stride, end)
+            for i in tl.static_range(AT_ONCE):
+                tl.store(slot_of_row + row, first + (step + i) * stride, again[i] == expert)
+                row += (again[i] == expert).to(tl.int32)
+    return count

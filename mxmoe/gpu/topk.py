@@ -97,9 +97,9 @@ def mxmoe_route(
 
 @triton.jit
 def mxmoe_sort(
-    ids: tl.tensor, count: tl.tensor, slot_of_row: tl.tensor, offsets: tl.tensor, CHUNK: tl.constexpr
+    ids: tl.tensor, count: tl.tensor, slot_of_row: tl.tensor, offsets: tl.tensor, LANES: tl.constexpr
 ) -> None:
-    sort_expert(tl.program_id(0), ids, count, slot_of_row, offsets, CHUNK)
+    sort_expert(tl.program_id(0), ids, count, slot_of_row, offsets, LANES, True)
 
 
 @cache
@@ -115,7 +115,7 @@ def route_kernel(experts: int, rule: Rule, bias: torch.dtype | None, *variant: o
 
 @cache
 def sort_kernel(warps: int, *variant: object) -> Kernel:
-    return Kernel(mxmoe_sort, {"CHUNK": 256 * warps}, num_warps=warps)
+    return Kernel(mxmoe_sort, {"LANES": 32 * warps}, num_warps=warps)
 
 
 def choose_experts(logits: Tensor, bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
@@ -132,5 +132,5 @@ def sort_slots(ids: Tensor, experts: int) -> SortedSlots:
     count = ids.numel()
     result = SortedSlots(*(ids.new_empty(size, dtype=torch.int32) for size in (count, experts + 1)))
     with torch.cuda.device_of(ids):
-        sort_kernel(1 if count <= 512 else 8, ids.dtype, ids.device)(experts, (aligned(ids), count, *result))
+        sort_kernel(1 if count <= 512 else 16, ids.dtype, ids.device)(experts, (aligned(ids), count, *result))
     return result

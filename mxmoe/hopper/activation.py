@@ -9,16 +9,20 @@ Sums come eight at a time, in the order (gate or up, column, token), for two col
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxmoe.gpu.arithmetic import nearest_fp4, power_of_two, scale_byte, scale_value, swiglu
+from mxmoe.gpu.arithmetic import power_of_two, scale_byte, scale_value, swiglu
 from mxmoe.hopper.product import added, repeated
 from mxmoe.hopper.ptx import (
-    advance,
+    byte_permute,
+    clamp_bf16x2,
     dont_unroll,
     exchange,
     load_global_4,
     load_shared,
     load_shared_4,
+    max_bf16x2,
     max_u16x2,
+    multiply_add_bf16x2,
+    multiply_bf16x2,
     pack_bf16x2,
     store_global_4,
     store_shared,
@@ -45,6 +49,12 @@ from mxmoe.hopper.ring import (
 )
 
 ROW_BYTES = gl.constexpr(272)  # in shared memory: 128 columns, and 16 bytes against bank conflicts
+
+# Pairs of bf16.
+ONES = gl.constexpr(0x3F803F80)
+SIXES = gl.constexpr(0x40C040C0)
+MAGIC = gl.constexpr(0x42C042C0)  # 96, whose last bit is worth a half
+MINUS_MAGIC = gl.constexpr(0xC2C0C2C0 - 2**32)
 
 
 @gluon.jit
@@ -173,18 +183,24 @@ def meet_other_parts(layer: Layer, task: gl.tensor, stage: gl.tensor, thread: gl
 
 
 @gluon.jit
-def _quantised(pairs: gl.tuple, C: gl.constexpr) -> gl.tuple:
-    """The values of half a block. The next lane or the one before has the other half."""
-    values: gl.tuple = ()
+def _nearest_fp4_pair(pair: gl.tensor, scale: gl.tensor, TIES_AWAY: gl.constexpr) -> gl.tensor:
+    """`nearest_fp4`, step for step, on two bf16 at once."""
+    pair = multiply_bf16x2(pair, (254 - scale) * 0x800080)
+    power = max_bf16x2(pair & 0x7F807F80, ONES)
+    pair = multiply_add_bf16x2(power, MAGIC, pair | 0x10001 if TIES_AWAY else pair)
+    return clamp_bf16x2(multiply_add_bf16x2(power, MINUS_MAGIC, pair), SIXES)
+
+
+@gluon.jit
+def quantised(pairs: gl.tuple, CARRY: gl.constexpr, TIES_AWAY: gl.constexpr) -> gl.tuple:
+    """The values that half a block of bf16 pairs has in MXFP4. The next lane or the one before has the other half."""
     largest = gl.to_tensor(0)
     for i in gl.static_range(len(pairs)):
-        values += (as_float(pairs[i] << 16), as_float(pairs[i] & -0x10000))
         largest = max_u16x2(largest, pairs[i] & 0x7FFF7FFF)
-    if C.quantise:
-        largest = max_u16x2(largest, exchange(largest, 1))
-        scale = scale_byte(gl.maximum(largest << 16, largest & -0x10000), C.carry)
-        values = [nearest_fp4(value, scale, C.ties_away) * scale_value(scale) for value in values]
-    return values
+    largest = max_u16x2(largest, exchange(largest, 1))
+    scale = scale_byte(gl.maximum(largest << 16, largest & -0x10000), CARRY)
+    factor = byte_permute(scale_value(scale).to(gl.int32, bitcast=True), 0, 0x3232)
+    return [multiply_bf16x2(_nearest_fp4_pair(pair, scale, TIES_AWAY), factor) for pair in pairs]
 
 
 @gluon.jit
@@ -199,11 +215,15 @@ def write_h(
         dont_unroll()
         token = first + (thread >> 3)
         row = stage + token * ROW_BYTES
-        values = _quantised(load_shared_4(row + (thread & 7) * 32) + load_shared_4(row + (thread & 7) * 32 + 16), C)
+        pairs = load_shared_4(row + (thread & 7) * 32) + load_shared_4(row + (thread & 7) * 32 + 16)
+        if C.quantise:
+            pairs = quantised(pairs, C.carry, C.ties_away)
         # The row is put in order where it is: stores of less than a whole line would take twice as long as all this.
         sync_lanes()
         for i in gl.static_range(8):
-            pair = pack_bf16x2(values[i + i // 4 * 4], values[i + i // 4 * 4 + 4])
+            pair = byte_permute(
+                pairs[i // 4 * 4 + i // 2 % 2], pairs[i // 4 * 4 + i // 2 % 2 + 2], 0x5410 + i % 2 * 0x2222
+            )
             store_shared(row + (thread & 1) * 128 + (thread & 6) * 2 + i * 16, pair, True)
         sync_lanes()
         for i in gl.static_range(2):

@@ -19,9 +19,9 @@ from mxmoe.shuffle import round_up
 from mxmoe.stages import CYCLES
 
 OUT_BYTES_IN_L2 = 24 << 20  # a larger result is added to by columns, so that the part being added to stays in L2
-EARLY_STAGES = 2  # of each first product, which the sort asks L2 for while the memory has nothing else to do
+EARLY_BYTES = 2048  # of every 16 rows of the first products, which the sort asks L2 for while the memory is idle
 EARLY_INPUTS = 1 << 21  # a larger batch keeps the memory busy by itself
-LONG_INPUTS = 1536  # of all blocks of a down product together
+LONG_INPUTS = 1024  # of all blocks of a down product together
 
 
 class _Plan(NamedTuple):
@@ -64,12 +64,12 @@ def _plan(
     tokens, top_k, experts, hidden, width = shape
     slots, hidden_pad, columns, programs = tokens * top_k, round_up(hidden), -(-width // 128), multiprocessors(device)
     config = configure(tokens, slots, experts, hidden, width, features, counting)
-    counters = 1 + programs * config.subtiles + experts + slots // config.usual_tile
+    bases_at = 1 + programs * config.subtiles + experts + slots // config.usual_tile
+    counters = bases_at + experts * columns * config.int8
     (*shared_starts, h_at, partials_at, nowhere_at, rows_at), scratch_bytes = carve(
         tokens * hidden_pad * 2,
         tokens * hidden_pad * config.int8,
         tokens * 4,
-        experts * columns * 4,
         slots * 4,
         (experts + 1) * 4,
         counters * 4,
@@ -83,10 +83,10 @@ def _plan(
     first_early = experts
     if tokens * hidden <= EARLY_INPUTS and not config.int8:
         first_early -= int(programs / columns / active_share(slots, experts))
-    early = first_early, min(EARLY_STAGES, hidden_pad // 256) * 2048
+    early = first_early, EARLY_BYTES
 
     # Column by column, a large result stays in L2, but h is read again for each run of blocks.
-    long_blocks = max(LONG_INPUTS // (columns * 128), 1)
+    long_blocks = -(-LONG_INPUTS // (columns * 128))
     column_blocks = max(min(long_blocks, OUT_BYTES_IN_L2 // 2 // (tokens * 512)), 1)
     by_columns = features.atomic and tokens * hidden * 2 > OUT_BYTES_IN_L2 and width < 512 * column_blocks
     most_down_parts = 1
@@ -98,11 +98,11 @@ def _plan(
     schedule = int(by_columns), column_blocks if by_columns else long_blocks, most_down_parts, len(scouts), rehearsals
     return _Plan(
         _prepare_kernel(config, piece, dtypes, device),
-        experts + experts * columns * config.int8 + tokens * -(-hidden_pad // piece),
+        experts + tokens * -(-hidden_pad // piece),
         (*shared_starts, counters, slots, experts, hidden // 32, columns, *early),
         _main_kernel(config, dtypes[0], device),
         programs,
-        (*shared_starts, h_at, partials_at, nowhere_at, rows_at, experts, top_k, hidden, width, *schedule),
+        (*shared_starts, h_at, partials_at, nowhere_at, rows_at, bases_at, experts, top_k, hidden, width, *schedule),
         rows_at,
         scratch_bytes,
     )
@@ -117,7 +117,7 @@ def hopper_launches(
     plan = _plan((*ids.shape, count, experts.hidden, experts.width), features, counting, (x.dtype, ids.dtype), device)
     scratch = torch.empty(plan.scratch_bytes, dtype=torch.uint8, device=device)
     shared = cycles if counting else scratch, scratch
-    prepare_tensors = x, ids, out, *experts.gate_up, *shared
+    prepare_tensors = x, ids, out, experts.gate_up.codes, *shared
     tensors = weights, out, *experts.gate_up, *experts.down, *biases_of(experts, weights), *shared
     launches = [
         Launch(plan.prepare, plan.prepare_programs, (*prepare_tensors, *plan.prepare_numbers)),

@@ -8,7 +8,6 @@ from mxmoe.hopper.filling import Copies, Filling, claim, fill_stages, signal_ful
 from mxmoe.hopper.product import repeated
 from mxmoe.hopper.ptx import (
     advance,
-    any_thread,
     await_copies,
     await_previous_kernel,
     cache_policy,
@@ -44,6 +43,7 @@ from mxmoe.hopper.ring import (
     task_address,
 )
 from mxmoe.hopper.schedule import Job, divide, find_job, find_tile, make_plan
+from mxmoe.hopper.window import try_int8
 
 PREFETCH_BYTES = gl.constexpr(1 << 17)  # of a down product's weights, while it waits for h
 
@@ -110,17 +110,6 @@ def _share(ticket: gl.tensor, base: gl.tensor, thread: gl.tensor, C: gl.constexp
 
 
 @gluon.jit
-def _try_int8(layer: Layer, product: gl.tensor, slots: gl.tuple, tokens: gl.tuple) -> gl.tuple:
-    """Whether int8 is exact for a gate/up product; its weights' lowest scale; this thread's tokens' `x_scale`."""
-    lowest = gl.load(layer.int8_bases + product)
-    scales = [gl.load(layer.x_scale + token) for token in tokens]
-    unfit = lowest < 0
-    for i in gl.static_range(len(slots)):
-        unfit |= (scales[i] & 255 == 0) & (slots[i] >= 0)
-    return not any_thread(unfit, LOADER_BARRIER, LOADERS), lowest, scales
-
-
-@gluon.jit
 def _issue_task(
     layer: Layer,
     base: gl.tensor,
@@ -146,14 +135,14 @@ def _issue_task(
     )
     row = expert * gl.where(is_down, hidden, 2 * width) + job.block * gl.where(is_down, 256, 128)
     codes = advance(gl.where(is_down, layer.down, layer.gate_up), row, inputs >> 1) + start * 8
-    scales = advance(gl.where(is_down, layer.down_scales, layer.gate_up_scales), row, inputs >> 5) + start
+    scales = advance(gl.where(is_down, layer.down_scales, layer.gate_up_scales), row, inputs >> 5)
     policy = cache_policy(read_once)
 
     tokens = [divide(gl.maximum(slot, 0), layer.top_k) for slot in slots]
     is_int8, lowest, x_scales = 0, 0, tokens
-    if C.int8 and not is_down:
-        is_exact, lowest, x_scales = _try_int8(layer, expert * columns + job.block, slots, tokens)
-        is_int8 = uniform((is_exact & (done == 0)).to(gl.int32))
+    if C.int8 and not is_down and done == 0:
+        lowest, x_scales = try_int8(layer, expert * columns + job.block, scales, slots, tokens, base, thread, C)
+        is_int8 = uniform((lowest > 0).to(gl.int32))
     if finished < needed:
         share = gl.minimum(job.blocks * inputs * 32, PREFETCH_BYTES // 4)
         prefetch_to_l2(codes + (thread >> 5) * share, share, policy, (thread & 31 == 0) & (job.part == 0))
@@ -185,7 +174,14 @@ def _issue_task(
     activations = gl.where(is_down, layer.h, gl.where(is_int8 != 0, layer.x_int8, layer.x))
     activations += gl.where(is_down, (start >> 6) * pitch + first_row * 128, start << (1 - is_int8))
     rows = gl.where(is_down, layer.hidden - job.block * 256, layer.width - job.block * 128)
-    weights = codes, scales, inputs, gl.where(is_down, 128, width), (rows, gl.where(is_down, rows - 128, rows)), policy
+    weights = (
+        codes,
+        scales + start,
+        inputs,
+        gl.where(is_down, 128, width),
+        (rows, gl.where(is_down, rows - 128, rows)),
+        policy,
+    )
     return Copies(*weights, activations, pitch, size, capacity, is_int8, stage_halves, halves, job.blocks)
 
 

@@ -1,11 +1,7 @@
-"""Everything before the first product, in one launch of three kinds of program.
+"""Everything before the first product, in one launch of two kinds of program.
 
 One for each expert sorts, and asks L2 for the first weights that will be needed.
-On the int8 route, one for each 128 columns of each expert's h reads those weights' scales.
 The others each take a piece of a token: quantise it, write it in the decoders' order, and zero its part of the result.
-
-Doubled, FP4 values are integers up to 12, so int8 holds them exactly under four neighbouring scales. Bounds on those
-scales keep the product of a token's and a row's, and the sums times that, well inside fp32's normal range.
 """
 
 import triton
@@ -15,38 +11,7 @@ from mxmoe.gpu.arithmetic import magnitude_bits, nearest_fp4, power_of_two, scal
 from mxmoe.gpu.launch import region
 from mxmoe.gpu.sort import sort_expert
 from mxmoe.hopper.cycles import QUANTISE_STAGE, SORT_STAGE, add_cycles, clock
-
-LOWEST_TOP = tl.constexpr(80)
-HIGHEST_TOP = tl.constexpr(170)
-
-
-@triton.jit
-def _widen(most: tl.tensor, least: tl.tensor, pairs: tl.tensor) -> tl.tuple:
-    """Track the largest high byte of two 16-bit lanes, and the least but one, so that 0 wraps to 255."""
-    text: tl.constexpr = "{ .reg .b32 less; max.u16x2 $0, $2, $4; add.u16x2 less, $4, $5; min.u16x2 $1, $3, less; }"
-    operands = [most, least, pairs, 0xFF00FF00 - 2**32]
-    return tl.inline_asm_elementwise(text, "=r,=r,r,r,r,r", operands, (tl.int32, tl.int32), True, 1)
-
-
-@triton.jit
-def _int8_base(scales: tl.tensor, hidden_pad: tl.tensor, width_pad: tl.tensor) -> tl.tensor:
-    """The lowest of four scales that cover 128 gate rows from `scales` on and their up rows, or -1.
-
-    Scale byte 0, which padding and zero blocks have, does not count: such weights are below 2^-124, and become zero.
-    """
-    words, lanes = scales.to(tl.pointer_type(tl.int32)), tl.arange(0, 1024)
-    most, least = tl.zeros([1024], tl.int32), tl.full([1024], -1, tl.int32)
-    for first in range(0, hidden_pad, 4096):
-        for i in tl.static_range(8):
-            at = first + i // 2 * 1024 + lanes
-            pairs = tl.load(
-                words + i % 2 * width_pad * hidden_pad // 128 + at, at < hidden_pad, 0, eviction_policy="evict_first"
-            )
-            most, least = _widen(most, least, pairs)
-            most, least = _widen(most, least, pairs << 8)
-    top = tl.max(tl.maximum(most >> 8 & 255, most >> 24 & 255))
-    bottom = tl.min(tl.minimum(least >> 8 & 255, least >> 24 & 255)) + 1
-    return tl.where((top - bottom <= 3) & (top >= LOWEST_TOP) & (top <= HIGHEST_TOP), top - 3, -1)
+from mxmoe.hopper.window import HIGHEST_TOP, LOWEST_TOP
 
 
 @triton.jit
@@ -72,13 +37,11 @@ def mxmoe_prepare(
     ids: tl.tensor,
     out: tl.tensor,
     gate_up: tl.tensor,
-    gate_up_scales: tl.tensor,
     cycles: tl.tensor,
     scratch: tl.tensor,
     x_at: tl.tensor,
     x_int8_at: tl.tensor,
     x_scale_at: tl.tensor,
-    int8_bases_at: tl.tensor,
     slot_of_row_at: tl.tensor,
     offsets_at: tl.tensor,
     counters_at: tl.tensor,
@@ -100,25 +63,19 @@ def mxmoe_prepare(
     tl.extra.cuda.gdc_launch_dependents()
     program, began = tl.program_id(0), clock() if COUNTING else 0
     hidden, hidden_pad, width_pad = hidden_blocks * 32, tl.cdiv(hidden_blocks, 8) * 256, tl.cdiv(columns, 2) * 256
-    first_token = experts + experts * columns if INT8 else experts
     if program < experts:
         slot_of_row, offsets = region(scratch, slot_of_row_at, tl.int32), region(scratch, offsets_at, tl.int32)
-        rows = sort_expert(program, ids, slots, slot_of_row, offsets, 2048)
+        rows = sort_expert(program, ids, slots, slot_of_row, offsets, 256)
         counters = region(scratch, counters_at, tl.int32)
         for first in range(program * 256, counter_count, experts * 256):
             tl.store(counters + first + tl.arange(0, 256), 0, first + tl.arange(0, 256) < counter_count)
         if (rows > 0) & (program >= first_early):
             weights = gate_up + program.to(tl.int64) * width_pad * hidden_pad
             _prefetch(weights, hidden_pad * 8, width_pad // 8, early_bytes)
-    elif INT8 and program < first_token:
-        expert, block = (program - experts) // columns, (program - experts) % columns
-        row = expert.to(tl.int64) * 2 * width_pad + block * 128
-        base = _int8_base(gate_up_scales + row * (hidden_pad // 32), hidden_pad, width_pad)
-        tl.store(region(scratch, int8_bases_at, tl.int32) + program - experts, base)
     else:
         pieces = tl.cdiv(hidden_pad, PIECE)
-        token = ((program - first_token) // pieces).to(tl.int64)
-        inputs = (program - first_token) % pieces * PIECE + tl.arange(0, PIECE)
+        token = ((program - experts) // pieces).to(tl.int64)
+        inputs = (program - experts) % pieces * PIECE + tl.arange(0, PIECE)
         values = tl.load(x + token * hidden + inputs, inputs < hidden, 0.0, eviction_policy="evict_first")
         values = values.to(tl.float32).reshape(PIECE // 32, 32)
         to, inside = token * hidden_pad + inputs, inputs < hidden_pad

@@ -119,6 +119,21 @@ def multiply_bf16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def multiply_add_bf16x2(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", (a, b, c), gl.int32, True, 1)
+
+
+@gluon.jit
+def clamp_bf16x2(a: gl.tensor, limit: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("min.xorsign.abs.bf16x2 $0, $1, $2;", "=r,r,r", (a, limit), gl.int32, True, 1)
+
+
+@gluon.jit
+def max_bf16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("max.bf16x2 $0, $1, $2;", "=r,r,r", (a, b), gl.int32, True, 1)
+
+
+@gluon.jit
 def pack_bf16x2(low: gl.tensor, high: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", (low, high), gl.int32, True, 1)
 
@@ -138,6 +153,16 @@ def to_float_here(value: gl.tensor, PLACE: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def max_u16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("max.u16x2 $0, $1, $2;", "=r,r,r", (a, b), gl.int32, True, 1)
+
+
+@gluon.jit
+def min_u16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("min.u16x2 $0, $1, $2;", "=r,r,r", (a, b), gl.int32, True, 1)
+
+
+@gluon.jit
+def add_u16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("add.u16x2 $0, $1, $2;", "=r,r,r", (a, b), gl.int32, True, 1)
 
 
 @gluon.jit
@@ -199,6 +224,11 @@ def load_global_4(pointer: gl.tensor, when: gl.tensor) -> gl.tuple:
 def poll(pointer: gl.tensor) -> gl.tensor:
     """No acquire, which would empty L1: what a poll guards is read by copies that go past L1."""
     return _issue("ld.relaxed.gpu.global.b32 $0, [$1];", "=r,l", (pointer.to(gl.int64),))
+
+
+@gluon.jit
+def publish(pointer: gl.tensor, word: gl.tensor, when: gl.tensor) -> None:
+    _issue("@$3 st.relaxed.gpu.global.b32 [$1], $2;", "=r,l,r,b", (pointer.to(gl.int64), word, when))
 
 
 @gluon.jit

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxmoe.hopper.ptx import barrier_wait, load_shared
+from mxmoe.hopper.ptx import barrier_wait, load_shared, load_shared_4, store_shared, sync_threads
 from mxmoe.hopper.tiling import MOST_STAGES
 
 LOADERS = gl.constexpr(128)
@@ -63,7 +63,7 @@ class Layer(NamedTuple):
     x: gl.tensor  # the bytes of bf16 [T, Hp], each 128 in the order in which the decoder emits weights
     x_int8: gl.tensor  # int8 [T, Hp], likewise
     x_scale: gl.tensor  # [T] 256 times the sum of `x_int8`, plus its largest scale byte or, if int8 is not exact, 0
-    int8_bases: gl.tensor  # for each 128 columns of each expert's h: see `INT8_BASE`; -1 if there are more than four
+    int8_bases: gl.tensor  # for each 128 columns of each expert's h: `INT8_BASE`, -1 for none, or 0 until it is known
     h: gl.tensor  # the bytes of bf16 [Ip / 64, rows, 64], ordered as x, and with each tile swizzled as in a stage
     partials: gl.tensor
     counters: gl.tensor  # the next ticket, then the meetings of split products, then each tile's finished part of h
@@ -102,6 +102,14 @@ def padded(size: gl.tensor) -> gl.tensor:
 def swizzle(block: gl.tensor) -> gl.tensor:
     """What to XOR into the address of a block's codes, so that no 8 lanes of either product meet in a bank."""
     return (block & 1) * 16 + (block & 2) * 48
+
+
+@gluon.jit
+def of_each_warp(value: gl.tensor, base: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """What the last lanes of the loader's four warps hold. Gluon's own reductions leave spills in the loader."""
+    store_shared(base + C.plan_at + WARPS + (thread >> 5) * 4, value, thread & 31 == 31)
+    sync_threads(LOADER_BARRIER, LOADERS)
+    return load_shared_4(base + C.plan_at + WARPS)
 
 
 @gluon.jit

@@ -17,10 +17,9 @@ from mxmoe.hopper.ptx import (
     reciprocal,
     store_shared,
     store_shared_4,
-    sync_threads,
     warp_max,
 )
-from mxmoe.hopper.ring import LOADER_BARRIER, LOADERS, TILE_TOKENS, WARPS, Layer
+from mxmoe.hopper.ring import LOADERS, TILE_TOKENS, Layer, of_each_warp
 
 SHORT_INPUTS = gl.constexpr(512)  # of all blocks of one of the last down products together
 
@@ -60,14 +59,6 @@ def divide_up(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _of_each_warp(value: gl.tensor, base: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    """What the last lanes of the loader's four warps hold. Gluon's own reductions leave spills in the loader."""
-    store_shared(base + C.plan_at + WARPS + (thread >> 5) * 4, value, thread & 31 == 31)
-    sync_threads(LOADER_BARRIER, LOADERS)
-    return load_shared_4(base + C.plan_at + WARPS)
-
-
-@gluon.jit
 def _count_tiles(layer: Layer, base: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """The number of tiles, and of those up to and with each of this thread's experts.
 
@@ -89,7 +80,7 @@ def _count_tiles(layer: Layer, base: gl.tensor, thread: gl.tensor, C: gl.constex
         counts += (total,)
     for step in gl.static_range(5):
         total += gl.where(thread & 31 >= 1 << step, from_earlier_lane(total, 1 << step), 0)
-    warps = _of_each_warp(total, base, thread, C)
+    warps = of_each_warp(total, base, thread, C)
     for i in gl.static_range(3):
         total += gl.where(thread >> 5 > i, warps[i], 0)
     tiles, counts = warps[0] + warps[1] + warps[2] + warps[3], [count + total - counts[EACH - 1] for count in counts]
@@ -111,7 +102,9 @@ def make_plan(layer: Layer, base: gl.tensor, thread: gl.tensor, C: gl.constexpr)
     columns, blocks = (layer.width + 127) >> 7, (layer.hidden + 255) >> 8
     whole = divide(tiles * columns, programs) * programs
     rest = tiles * columns - whole
-    most_parts = gl.maximum(gl.minimum((blocks + 1) // C.part_stages, C.most_parts), 1)
+    # The more tokens a part leaves in memory, the more stages it takes to be worth that.
+    stages = gl.minimum(gl.maximum(divide(load_shared(base + C.ends_at), 12 * gl.maximum(tiles, 1)), 2), 6)
+    most_parts = gl.maximum(gl.minimum(divide(blocks + 1, stages), C.most_parts), 1)
     parts = gl.minimum(divide(programs, gl.maximum(rest, 1)), most_parts)
     # But no finer than it takes to end them while the other blocks still have the earlier tiles' down products to do.
     parts = gl.minimum(parts, divide_up((1 if C.int8 else 2) * (programs - rest), gl.maximum(whole, 1)))
@@ -166,7 +159,7 @@ def find_tile(
     before = gl.to_tensor(0)
     for i in gl.static_range(len(tile_ends)):
         before = gl.where(tile_ends[i] <= tile, tile_ends[i] * C.expert_slots + thread * len(tile_ends) + i + 1, before)
-    warps = _of_each_warp(warp_max(before), base, thread, C)
+    warps = of_each_warp(warp_max(before), base, thread, C)
     before = gl.maximum(gl.maximum(warps[0], warps[1]), gl.maximum(warps[2], warps[3]))
     place = before & (C.expert_slots - 1)
     start = load_shared(base + C.ends_at + place * 4 + 4)

@@ -8,7 +8,7 @@ from mxmoe.gpu.features import Features
 from mxmoe.shuffle import round_up
 
 SMALL_SIZES = (8, 16, 24, 32, 40, 48, 64)  # tokens of a task
-LARGE_SIZES = (16, 32, 48, 64, 96, 128, 144)
+LARGE_SIZES = (16, 32, 48, 64, 80, 96, 112, 128, 136, 144)
 LARGE_FROM = 44  # slots for each expert
 LARGE_BATCH, LARGE_BATCH_FROM = 256, 32  # tokens that can crowd an expert, and slots for each expert among those
 PROMOTED_TILE = 64  # the most tokens for which registers hold two sets of sums
@@ -39,7 +39,6 @@ class Config:
     subtiles: int  # such products to a tile
     partial_rows: int  # tokens for which a part of a split product has room
     most_parts: int
-    part_stages: int  # the fewest that are worth a part
     expert_slots: int
     odd: bool  # a product has an odd number of halves, so that its last stage may be half empty
     # Shared memory, in this order
@@ -115,7 +114,6 @@ def configure(
         subtiles=subtiles,
         partial_rows=subtiles * bf16_tile,
         most_parts=8 if tile <= PROMOTED_TILE else 4,
-        part_stages=2 if tile <= PROMOTED_TILE else 6,
         expert_slots=max(512, 1 << experts.bit_length()),
         odd=any(round_up(inputs, 128) % 256 for inputs in (hidden, width)),
         ring_bytes=ring_bytes,

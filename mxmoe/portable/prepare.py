@@ -49,7 +49,7 @@ def mxmoe_prepare(
 ) -> None:
     if tl.program_id(0) < experts:
         expert, offsets = tl.program_id(0), region(scratch, offsets_at, tl.int32)
-        count = sort_expert(expert, ids, slots, region(scratch, slot_of_row_at, tl.int32), offsets, 2048)
+        count = sort_expert(expert, ids, slots, region(scratch, slot_of_row_at, tl.int32), offsets, 256)
         tl.debug_barrier()
         end = tl.load(offsets + expert + 1)
         first = _first_tile(expert, end - count, TOKENS)
