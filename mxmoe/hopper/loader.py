@@ -43,7 +43,7 @@ from mxmoe.hopper.ring import (
     task_address,
 )
 from mxmoe.hopper.schedule import Job, divide, find_job, find_tile, make_plan
-from mxmoe.hopper.window import try_int8
+from mxmoe.hopper.window import prefetch_scales, try_int8
 
 PREFETCH_BYTES = gl.constexpr(1 << 17)  # of a down product's weights, while it waits for h
 
@@ -137,6 +137,9 @@ def _issue_task(
     codes = advance(gl.where(is_down, layer.down, layer.gate_up), row, inputs >> 1) + start * 8
     scales = advance(gl.where(is_down, layer.down_scales, layer.gate_up_scales), row, inputs >> 5)
     policy = cache_policy(read_once)
+
+    if C.int8 and not is_down:
+        prefetch_scales(layer, scales, thread)
 
     tokens = [divide(gl.maximum(slot, 0), layer.top_k) for slot in slots]
     is_int8, lowest, x_scales = 0, 0, tokens

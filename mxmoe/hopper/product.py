@@ -18,8 +18,10 @@ from mxmoe.hopper.ptx import (
     barrier_arrive,
     byte_permute,
     dont_unroll,
+    load_matrices,
     load_shared,
     load_shared_4,
+    mma,
     pin,
     wgmma,
     wgmma_begin,
@@ -48,6 +50,7 @@ class Reader(NamedTuple):
     scales: gl.tuple  # of the scale words of rows 0, 1 and of rows 2, 3
     selector: gl.tensor  # takes the first half's byte from such a word
     all_scales: gl.tuple  # its share of the warpgroup's scales
+    tokens: gl.tensor  # its row and 16 bytes among eight tokens, for `load_matrices`
     halves: gl.tensor  # of a block of outputs
     lowest: gl.tensor  # scale byte, for int8
     minus_one: gl.tensor
@@ -95,6 +98,24 @@ def _multiply_32(sums: gl.tuple, a: gl.tuple, b: gl.tensor, keep: gl.tensor) -> 
 
 
 @gluon.jit
+def _multiply_32_by_warps(sums: gl.tuple, a: gl.tuple, b: gl.tensor, KEEP: gl.constexpr) -> gl.tuple:
+    """The same in bf16, with no waiting for other warps. `b` is the address of this lane's part of the first 8 tokens."""
+    tokens = ()
+    for c in gl.static_range(len(sums[0]) // 4):
+        tokens += (load_matrices(b + c * 1024),)
+    for i in gl.static_range(0, 4, 2):
+        both = ()
+        for side in gl.static_range(2):
+            rows, new = (a[8 * side + i], a[8 * side + 4 + i], a[8 * side + i + 1], a[8 * side + 5 + i]), ()
+            for c in gl.static_range(len(tokens)):
+                old = sums[side][4 * c : 4 * c + 4] if KEEP or i > 0 else repeated(gl.to_tensor(0.0), 4)
+                new += mma(old, rows, tokens[c][i : i + 2])
+            both += (new,)
+        sums = both
+    return sums
+
+
+@gluon.jit
 def _finished(sums: gl.tuple) -> gl.tuple:
     wgmma_finish()
     return pin(sums[0]), pin(sums[1])
@@ -108,7 +129,12 @@ def _multiply_128(sums: gl.tuple, half: Half, read: Reader, KEEP: gl.constexpr, 
         for row in gl.static_range(4):
             word = half.codes[row][i]
             a += decode_int8(word, scales[row], read.minus_one) if V.int8 else decode_bf16(word, scales[row])
-        sums = _multiply_32(sums, a, half.b + (i * 2 if V.int8 else i // 2 * V.tokens * 8 + i % 2 * 4), KEEP or i > 0)
+        if V.by_warps:
+            b = (half.b * 16 + (read.tokens ^ i % 2 * 64)) + i // 2 * V.tokens * 128
+            sums = _multiply_32_by_warps(sums, a, b, KEEP or i > 0)
+        else:
+            b = half.b + (i * 2 if V.int8 else i // 2 * V.tokens * 8 + i % 2 * 4)
+            sums = _multiply_32(sums, a, b, KEEP or i > 0)
     return sums
 
 
@@ -166,6 +192,7 @@ def reader(task: gl.tensor, thread: gl.tensor, is_down: gl.tensor, V: gl.constex
         (scales, scales + gl.where(is_down, 8, 1024)),
         0x4440 + (first >> 4 & 1),
         (all_scales, all_scales + gl.where(is_down, 512, 1024)),
+        (thread & 7) * 128 + ((thread >> 3 & 3) ^ (thread & 7)) * 16,
         load_shared(task + HALVES),
         load_shared(task + INT8_BASE) if V.int8 else gl.to_tensor(0),
         -load_shared(task + BLOCK_COUNT) if V.int8 else gl.to_tensor(0),

@@ -385,3 +385,19 @@ def wgmma_commit() -> None:
 @gluon.jit
 def wgmma_finish() -> None:
     _issue("wgmma.wait_group.sync.aligned 0;", "=r", ())
+
+
+@gluon.jit
+def load_matrices(address: gl.tensor) -> gl.tuple:
+    """Four matrices of 8 rows by 16 bytes, for `mma`. Each lane gives one row's address."""
+    text: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    return _issue_for_four(text, "=r,=r,=r,=r,r", (address,))
+
+
+@gluon.jit
+def mma(sums: gl.tuple, a: gl.tuple, b: gl.tuple) -> gl.tuple:
+    """sums + a @ b for one warp: 16 rows, 16 bf16 inputs and 8 columns. `sums` and `a` lie as they do for `wgmma`."""
+    text: gl.constexpr = """mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
+        {$0, $1, $2, $3}, {$8, $9, $10, $11}, {$12, $13}, {$4, $5, $6, $7};"""
+    constraints: gl.constexpr = "=f,=f,=f,=f,f,f,f,f,r,r,r,r,r,r"
+    return gl.inline_asm_elementwise(text, constraints, sums + a + b, [s.dtype for s in sums], False, 1)

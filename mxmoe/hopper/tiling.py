@@ -14,6 +14,7 @@ LARGE_BATCH, LARGE_BATCH_FROM = 256, 32  # tokens that can crowd an expert, and 
 PROMOTED_TILE = 64  # the most tokens for which registers hold two sets of sums
 PROMOTED_SUBTILE = 48  # the same beside larger tiles, whose code needs registers too
 LONG_STAGES_TO = 64  # the most tokens for which a bf16 stage holds two halves
+BY_WARPS_TO = 16  # the most tokens for which mma beats wgmma
 MOST_STAGES = 5
 SHARED_BYTES = 227 * 1024 - 256  # less what Triton takes for itself
 
@@ -28,6 +29,7 @@ class Variant:
     tokens: int
     surely: int  # tokens that any down task of this variant has
     halves: int  # of a stage
+    by_warps: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def _tries_int8(large: bool) -> bool:
 
 def _variants(sizes: tuple[int, ...], bf16_tile: int, int8: bool) -> tuple[Variant, ...]:
     def bf16(gate_up: bool, down: bool, size: int, surely: int) -> Variant:
-        return Variant(False, gate_up, down, size, surely, 2 if size <= LONG_STAGES_TO else 1)
+        return Variant(False, gate_up, down, size, surely, 2 if size <= LONG_STAGES_TO else 1, size <= BY_WARPS_TO)
 
     spans = list(pairwise((0, *sizes)))
     if not int8:
@@ -103,7 +105,7 @@ def configure(
     if quantise and tile > PROMOTED_TILE:
         bf16_tile = max(size for size in sizes if size <= PROMOTED_SUBTILE)
     subtiles, task_bytes = -(-tile // bf16_tile), 64 + tile * 8
-    tables = (MOST_STAGES + 2) * task_bytes, 4 * round_up(experts + 1, 320), 4 * tile, 64, 128
+    tables = (MOST_STAGES + 2) * task_bytes, 4 * round_up(experts + 1, 320), 4 * tile, 80, 128
     ring_bytes = (SHARED_BYTES - round_up(sum(tables))) // 1024 * 1024
     _, ends_at, sources_at, plan_at, barriers_at, end = accumulate(tables, initial=ring_bytes)
     return Config(

@@ -28,14 +28,19 @@ AT_ONCE = gl.constexpr(3)  # loads of gate's scales that wait together, and as m
 
 
 @gluon.jit
+def prefetch_scales(layer: Layer, scales: gl.tensor, thread: gl.tensor) -> None:
+    """Ask L2 for a product's scales. They stay there until it reads them again."""
+    hidden, row = padded(layer.hidden), (thread >> 6) * padded(layer.width)
+    prefetch_to_l2(scales + row * (hidden >> 5), hidden * 4, cache_policy(False), thread & 63 == 0)
+
+
+@gluon.jit
 def _lowest_scale(layer: Layer, scales: gl.tensor, base: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """The lowest of four scales that cover 128 gate rows from `scales` on and their up rows, or -1.
 
     Scale byte 0, which padding and zero blocks have, does not count: such weights are below 2^-124, and become zero.
-    The scales stay in L2 until the product reads them again.
     """
     size, to_up = padded(layer.hidden) * 4, padded(layer.width) * (padded(layer.hidden) >> 5)
-    prefetch_to_l2(scales + (thread >> 6) * to_up, size, cache_policy(False), thread & 63 == 0)
     most, least = gl.to_tensor(0), gl.to_tensor(-1)  # in the high bytes of two 16-bit lanes; the least is less one
     for first in range(0, size, AT_ONCE * 2048):
         dont_unroll()
