@@ -9,12 +9,18 @@ from mxmoe.experts import Dense, Experts
 
 def append_shared(x: Tensor, experts: Experts, weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     """`weights` and `ids` with a slot for each packed shared expert. The caller's own slots cannot name one."""
-    shape = (*ids.shape[:-1], experts.shared)
-    shared_ids = torch.arange(experts.routed, experts.count, dtype=ids.dtype, device=ids.device).expand(shape)
-    ids = torch.cat([ids.masked_fill(ids >= experts.routed, -1), shared_ids], -1)
-    if experts.shared_gate is None:
-        return pad(weights, (0, experts.shared), value=1.0), ids
-    return torch.cat([weights.float(), _gate(x, experts.shared_gate).expand(shape)], -1), ids
+    top_k = ids.shape[-1]
+    if ids.is_cuda and ids.numel() and not torch.compiler.is_compiling():
+        from mxmoe.gpu.slots import with_shared_slots
+
+        weights, ids = with_shared_slots(weights, ids, experts.routed, experts.shared)
+    else:
+        shared_ids = torch.arange(experts.routed, experts.count, dtype=ids.dtype, device=ids.device)
+        ids = torch.cat([ids.masked_fill(ids >= experts.routed, -1), shared_ids.expand(*ids.shape[:-1], -1)], -1)
+        weights = pad(weights.float(), (0, experts.shared), value=1.0)
+    if experts.shared_gate is not None:
+        weights[..., top_k:] = _gate(x, experts.shared_gate)
+    return weights, ids
 
 
 def dense_output(x: Tensor, experts: Experts, dense: Dense) -> Tensor:

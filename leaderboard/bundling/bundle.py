@@ -106,10 +106,12 @@ def _backend(gpu: str, flags: Mapping[str, str]) -> str:
 
 
 def _is_left_out(importer: str, imported: str, backend: str) -> bool:
-    """mxmoe imports backends and model support inside functions. Of those, a bundle takes one backend."""
+    """mxmoe imports backends and model support inside functions. Of those, a bundle takes one backend,
+    and what GPU backends share."""
     package, _, rest = importer.partition(".")
     in_backend = rest.partition(".")[0] in BACKENDS
-    return package == LIBRARY and not in_backend and imported.split(".")[1:2] != [backend]
+    taken = [backend] if backend == "cpu" else [backend, "gpu"]
+    return package == LIBRARY and not in_backend and imported.partition(".")[2].partition(".")[0] not in taken
 
 
 def _check_settings(submission: Path, flags: Mapping[str, str]) -> None:

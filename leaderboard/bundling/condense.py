@@ -9,6 +9,7 @@ import re
 import tokenize
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 from leaderboard.bundling.join import Edit, Section, apply_edits
 from leaderboard.bundling.scopes import Names
@@ -23,6 +24,7 @@ def condense(sections: list[Section], budget_bytes: int) -> tuple[list[Section],
         "function docstrings": partial(_drop_docstrings, of=(ast.FunctionDef,)),
         "comments": _drop_comments,
         "other docstrings": partial(_drop_docstrings, of=(ast.ClassDef, ast.Module)),
+        "spaces beside operators": _drop_spaces,
     }
     given_up = []
     for loss, step in steps.items():
@@ -73,3 +75,22 @@ def _drop_comments(code: str) -> str:
         if not lines[number]:
             del lines[number]
     return "\n".join(lines.values())
+
+
+def _drop_spaces(code: str) -> str:
+    lines, strings, gaps = code.split("\n"), 0, []
+    for token, following in pairwise(tokenize.generate_tokens(io.StringIO(code).readline)):
+        name = tokenize.tok_name[token.type]
+        strings += name.endswith("STRING_START") - name.endswith("STRING_END")  # newer Pythons split f-strings up
+        beside_bracket = token.string in (",", ")", "]") or following.string in ("(", "[")
+        beside_operator = (token.type == tokenize.OP) != (following.type == tokenize.OP) and following.string != "."
+        if (
+            (beside_bracket or beside_operator)
+            and not strings
+            and token.string.strip()
+            and token.end[0] == following.start[0]
+        ):
+            gaps.append((token.end[0] - 1, token.end[1], following.start[1]))
+    for index, start, end in reversed(gaps):
+        lines[index] = lines[index][:start] + lines[index][end:]
+    return "\n".join(lines)

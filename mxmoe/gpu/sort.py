@@ -15,7 +15,7 @@ AT_ONCE = tl.constexpr(10)  # loads that wait together
 
 @triton.jit
 def _load_ids(ids: tl.tensor, first: tl.tensor, stride: tl.tensor, end: tl.tensor) -> tl.tuple:
-    chosen = ()
+    chosen: tl.tuple = ()
     for i in tl.static_range(AT_ONCE):
         chosen += (tl.load(ids + first + i * stride, first + i * stride < end, -1),)
     return chosen

@@ -3,7 +3,7 @@
 The SwiGLU runs on the sums where they are, and leaves bf16 rows in the product's last stage. One short loop, which
 serves any tile, then quantises those and writes them in the decoder's order.
 
-Sums come eight at a time, in the order (gate or up, column, token), for two columns and two of eight tokens.
+For every eight tokens a thread has eight sums, in the order (gate or up, column, token), of two columns and two tokens.
 """
 
 from triton.experimental import gluon
@@ -170,7 +170,8 @@ def meet_other_parts(layer: Layer, task: gl.tensor, stage: gl.tensor, thread: gl
         for first in range(0, parts, 4):
             dont_unroll()
             for part in gl.static_range(4):
-                at, words = partial + ((first + part) * C.partial_rows + token) * 256, ()
+                at = partial + ((first + part) * C.partial_rows + token) * 256
+                words: gl.tuple = ()
                 for i in gl.static_range(4):
                     exists = (first + part < parts) & (token + i // 2 * 8 + (thread & 3) * 2 < count)
                     words += load_global_4(at + i * 1024, exists)

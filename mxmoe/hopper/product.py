@@ -18,15 +18,8 @@ from mxmoe.hopper.ptx import (
     barrier_arrive,
     byte_permute,
     dont_unroll,
-    load_matrices,
     load_shared,
     load_shared_4,
-    mma,
-    pin,
-    wgmma,
-    wgmma_begin,
-    wgmma_commit,
-    wgmma_finish,
 )
 from mxmoe.hopper.ring import (
     BLOCK_COUNT,
@@ -41,6 +34,7 @@ from mxmoe.hopper.ring import (
     stage_bytes,
     swizzle,
 )
+from mxmoe.hopper.tensor_cores import load_matrices, mma, pin, wgmma, wgmma_begin, wgmma_commit, wgmma_finish
 
 
 class Reader(NamedTuple):
@@ -99,12 +93,12 @@ def _multiply_32(sums: gl.tuple, a: gl.tuple, b: gl.tensor, keep: gl.tensor) -> 
 
 @gluon.jit
 def _multiply_32_by_warps(sums: gl.tuple, a: gl.tuple, b: gl.tensor, KEEP: gl.constexpr) -> gl.tuple:
-    """The same in bf16, with no waiting for other warps. `b` is the address of this lane's part of the first 8 tokens."""
-    tokens = ()
+    """The same in bf16, with no waiting for other warps. `b` is this lane's address among the first 8 tokens."""
+    tokens: gl.tuple = ()
     for c in gl.static_range(len(sums[0]) // 4):
         tokens += (load_matrices(b + c * 1024),)
     for i in gl.static_range(0, 4, 2):
-        both = ()
+        both: gl.tuple = ()
         for side in gl.static_range(2):
             rows, new = (a[8 * side + i], a[8 * side + 4 + i], a[8 * side + i + 1], a[8 * side + 5 + i]), ()
             for c in gl.static_range(len(tokens)):
@@ -210,7 +204,7 @@ def _has_huge_scales(stage: gl.tensor, read: Reader) -> gl.tensor:
 def _int8_corrections(task: gl.tensor, thread: gl.tensor, V: gl.constexpr) -> gl.tuple:
     """Sums to start from, which cancel the 128 that the decoder adds to each weight."""
     TOKENS: gl.constexpr = V.tokens
-    sums = ()
+    sums: gl.tuple = ()
     for token in gl.static_range(0, TOKENS, 8):
         pair = [load_shared(task + ENTRIES + (thread & 3) * 16 + (token + t) * 8) for t in (0, 1)]
         sums += pair + pair

@@ -12,36 +12,36 @@ from triton.experimental.gluon import language as gl
 
 
 @gluon.jit
-def _issue(text: gl.constexpr, constraints: gl.constexpr, operands: gl.tuple) -> gl.tensor:
+def issue(text: gl.constexpr, constraints: gl.constexpr, operands: gl.tuple) -> gl.tensor:
     """Operands start at $1, since Triton insists on a result."""
     return gl.inline_asm_elementwise(text, constraints, operands, gl.int32, False, 1)
 
 
 @gluon.jit
-def _issue_for_four(text: gl.constexpr, constraints: gl.constexpr, operands: gl.tuple) -> gl.tuple:
+def issue_for_four(text: gl.constexpr, constraints: gl.constexpr, operands: gl.tuple) -> gl.tuple:
     return gl.inline_asm_elementwise(text, constraints, operands, (gl.int32, gl.int32, gl.int32, gl.int32), False, 1)
 
 
 @gluon.jit
 def dont_unroll() -> None:
-    _issue('.pragma "nounroll";', "=r", ())
+    issue('.pragma "nounroll";', "=r", ())
 
 
 @gluon.jit
 def sync_lanes() -> None:
     """A barrier for one warp. The compiler moves no access to memory across it."""
-    _issue("bar.warp.sync -1;", "=r", ())
+    issue("bar.warp.sync -1;", "=r", ())
 
 
 @gluon.jit
 def thread_index() -> gl.tensor:
-    return _issue("mov.u32 $0, %tid.x;", "=r", ())
+    return issue("mov.u32 $0, %tid.x;", "=r", ())
 
 
 @gluon.jit
 def uniform(value: gl.tensor) -> gl.tensor:
     """Tell the compiler that a warp agrees on this, which keeps its uniform registers usable."""
-    return _issue("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (value,))
+    return issue("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (value,))
 
 
 @gluon.jit
@@ -52,23 +52,23 @@ def warpgroup() -> gl.tensor:
 @gluon.jit
 def shared_base() -> gl.tensor:
     """The start of the block's shared memory, where Triton puts the largest allocation."""
-    return _issue("mov.u32 $0, global_smem;", "=r", ())
+    return issue("mov.u32 $0, global_smem;", "=r", ())
 
 
 @gluon.jit
 def await_previous_kernel() -> None:
-    _issue("griddepcontrol.wait;", "=r", ())
+    issue("griddepcontrol.wait;", "=r", ())
 
 
 @gluon.jit
 def sync_threads(name: gl.tensor, THREADS: gl.constexpr) -> None:
-    _issue("bar.sync $1, $2;", "=r,r,n", (name, THREADS))
+    issue("bar.sync $1, $2;", "=r,r,n", (name, THREADS))
 
 
 @gluon.jit
 def signal_threads(name: gl.tensor, THREADS: gl.constexpr) -> None:
     """Arrive at a barrier without waiting."""
-    _issue("bar.arrive $1, $2;", "=r,r,n", (name, THREADS))
+    issue("bar.arrive $1, $2;", "=r,r,n", (name, THREADS))
 
 
 @gluon.jit
@@ -174,72 +174,72 @@ def advance(pointer: gl.tensor, count: gl.tensor, size: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def exchange(value: gl.tensor, LANE_XOR: gl.constexpr) -> gl.tensor:
-    return _issue("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "=r,r,n", (value, LANE_XOR))
+    return issue("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "=r,r,n", (value, LANE_XOR))
 
 
 @gluon.jit
 def from_earlier_lane(value: gl.tensor, LANES: gl.constexpr) -> gl.tensor:
-    return _issue("shfl.sync.up.b32 $0, $1, $2, 0, -1;", "=r,r,n", (value, LANES))
+    return issue("shfl.sync.up.b32 $0, $1, $2, 0, -1;", "=r,r,n", (value, LANES))
 
 
 @gluon.jit
 def warp_max(value: gl.tensor) -> gl.tensor:
-    return _issue("redux.sync.max.s32 $0, $1, -1;", "=r,r", (value,))
+    return issue("redux.sync.max.s32 $0, $1, -1;", "=r,r", (value,))
 
 
 @gluon.jit
 def any_lane(condition: gl.tensor) -> gl.tensor:
-    return _issue("vote.sync.ballot.b32 $0, $1, -1;", "=r,b", (condition,)) != 0
+    return issue("vote.sync.ballot.b32 $0, $1, -1;", "=r,b", (condition,)) != 0
 
 
 @gluon.jit
 def load_shared(address: gl.tensor) -> gl.tensor:
-    return _issue("ld.shared.b32 $0, [$1];", "=r,r", (address,))
+    return issue("ld.shared.b32 $0, [$1];", "=r,r", (address,))
 
 
 @gluon.jit
 def load_shared_4(address: gl.tensor) -> gl.tuple:
-    return _issue_for_four("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,r", (address,))
+    return issue_for_four("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", "=r,=r,=r,=r,r", (address,))
 
 
 @gluon.jit
 def store_shared(address: gl.tensor, word: gl.tensor, when: gl.tensor) -> None:
-    _issue("@$3 st.shared.b32 [$1], $2;", "=r,r,r,b", (address, word, when))
+    issue("@$3 st.shared.b32 [$1], $2;", "=r,r,r,b", (address, word, when))
 
 
 @gluon.jit
 def store_shared_4(address: gl.tensor, values: gl.tuple, when: gl.tensor = True) -> None:
     words: gl.tuple = [value.to(gl.int32, bitcast=True) for value in values]
-    _issue("@$2 st.shared.v4.b32 [$1], {$3, $4, $5, $6};", "=r,r,b,r,r,r,r", (address, when) + words)
+    issue("@$2 st.shared.v4.b32 [$1], {$3, $4, $5, $6};", "=r,r,b,r,r,r,r", (address, when) + words)
 
 
 @gluon.jit
 def load_global_4(pointer: gl.tensor, when: gl.tensor) -> gl.tuple:
     """Four words from L2, or zeros."""
     text: gl.constexpr = "@$5 ld.global.cg.v4.b32 {$0, $1, $2, $3}, [$4];"
-    return _issue_for_four(text, "=r,=r,=r,=r,l,b,0,1,2,3", (pointer.to(gl.int64), when, 0, 0, 0, 0))
+    return issue_for_four(text, "=r,=r,=r,=r,l,b,0,1,2,3", (pointer.to(gl.int64), when, 0, 0, 0, 0))
 
 
 @gluon.jit
 def poll(pointer: gl.tensor) -> gl.tensor:
     """No acquire, which would empty L1: what a poll guards is read by copies that go past L1."""
-    return _issue("ld.relaxed.gpu.global.b32 $0, [$1];", "=r,l", (pointer.to(gl.int64),))
+    return issue("ld.relaxed.gpu.global.b32 $0, [$1];", "=r,l", (pointer.to(gl.int64),))
 
 
 @gluon.jit
 def publish(pointer: gl.tensor, word: gl.tensor, when: gl.tensor) -> None:
-    _issue("@$3 st.relaxed.gpu.global.b32 [$1], $2;", "=r,l,r,b", (pointer.to(gl.int64), word, when))
+    issue("@$3 st.relaxed.gpu.global.b32 [$1], $2;", "=r,l,r,b", (pointer.to(gl.int64), word, when))
 
 
 @gluon.jit
 def add_release(pointer: gl.tensor, value: gl.tensor, when: gl.tensor) -> None:
-    _issue("@$3 red.release.gpu.global.add.s32 [$1], $2;", "=r,l,r,b", (pointer.to(gl.int64), value, when))
+    issue("@$3 red.release.gpu.global.add.s32 [$1], $2;", "=r,l,r,b", (pointer.to(gl.int64), value, when))
 
 
 @gluon.jit
 def draw_ticket(pointer: gl.tensor, otherwise: gl.tensor, when: gl.tensor) -> gl.tensor:
     """If ptxas knows that all lanes have the same `pointer`, it adds a shuffle, which waits for the answer."""
-    return _issue(
+    return issue(
         "@$2 atom.relaxed.gpu.global.inc.u32 $0, [$1], -1;", "=r,l,b,0", (pointer.to(gl.int64), when, otherwise)
     )
 
@@ -251,13 +251,13 @@ def store_global_2(pointer: gl.tensor, words: gl.tuple, when: gl.tensor, ADD_BF1
         if ADD_BF16
         else "@$2 st.global.v2.b32 [$1], {$3, $4};"
     )
-    _issue(text, "=r,l,b,r,r", (pointer.to(gl.int64), when) + words)
+    issue(text, "=r,l,b,r,r", (pointer.to(gl.int64), when) + words)
 
 
 @gluon.jit
 def store_global_4(pointer: gl.tensor, values: gl.tuple, when: gl.tensor = True) -> None:
     words: gl.tuple = [value.to(gl.int32, bitcast=True) for value in values]
-    _issue("@$2 st.global.v4.b32 [$1], {$3, $4, $5, $6};", "=r,l,b,r,r,r,r", (pointer.to(gl.int64), when) + words)
+    issue("@$2 st.global.v4.b32 [$1], {$3, $4, $5, $6};", "=r,l,b,r,r,r,r", (pointer.to(gl.int64), when) + words)
 
 
 @gluon.jit
@@ -272,25 +272,25 @@ def cache_policy(read_once: gl.tensor) -> gl.tensor:
 @gluon.jit
 def prefetch_to_l2(pointer: gl.tensor, size: gl.tensor, policy: gl.tensor, when: gl.tensor) -> None:
     text: gl.constexpr = "@$4 cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, $3;"
-    _issue(text, "=r,l,r,l,b", (pointer.to(gl.int64), size, policy, when))
+    issue(text, "=r,l,r,l,b", (pointer.to(gl.int64), size, policy, when))
 
 
 @gluon.jit
 def copy_4(address: gl.tensor, pointer: gl.tensor, when: gl.tensor) -> None:
-    _issue("@$3 cp.async.ca.shared.global [$1], [$2], 4;", "=r,r,l,b", (address, pointer.to(gl.int64), when))
+    issue("@$3 cp.async.ca.shared.global [$1], [$2], 4;", "=r,r,l,b", (address, pointer.to(gl.int64), when))
 
 
 @gluon.jit
 def copy_16(address: gl.tensor, pointer: gl.tensor, when: gl.tensor) -> None:
     """Start copying 16 bytes to shared memory."""
-    _issue("@$3 cp.async.cg.shared.global [$1], [$2], 16;", "=r,r,l,b", (address, pointer.to(gl.int64), when))
+    issue("@$3 cp.async.cg.shared.global [$1], [$2], 16;", "=r,r,l,b", (address, pointer.to(gl.int64), when))
 
 
 @gluon.jit
 def copy_16_with_policy(address: gl.tensor, pointer: gl.tensor, policy: gl.tensor, zeros: gl.tensor = False) -> None:
     """With `zeros`, those are written and nothing is read."""
     text: gl.constexpr = "cp.async.cg.shared.global.L2::cache_hint [$1], [$2], 16, $4, $3;"
-    _issue(text, "=r,r,l,l,b", (address, pointer.to(gl.int64), policy, zeros))
+    issue(text, "=r,r,l,l,b", (address, pointer.to(gl.int64), policy, zeros))
 
 
 @gluon.jit
@@ -299,28 +299,28 @@ def copy_run(address: gl.tensor, pointer: gl.tensor, size: gl.tensor, barrier: g
     text: gl.constexpr = """{ .reg .pred one; elect.sync _|one, -1;
         @one mbarrier.expect_tx.shared::cta.b64 [$4], $3;
         @one cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4]; }"""
-    _issue(text, "=r,r,l,r,r", (address, pointer.to(gl.int64), size, barrier))
+    issue(text, "=r,r,l,r,r", (address, pointer.to(gl.int64), size, barrier))
 
 
 @gluon.jit
 def fence_for_runs() -> None:
     """Order plain accesses to global memory with `copy_run`."""
-    _issue("fence.proxy.async.global;", "=r", ())
+    issue("fence.proxy.async.global;", "=r", ())
 
 
 @gluon.jit
 def barrier_init(barrier: gl.tensor, arrivals: gl.tensor, when: gl.tensor) -> None:
-    _issue("@$3 mbarrier.init.shared.b64 [$1], $2;", "=r,r,r,b", (barrier, arrivals, when))
+    issue("@$3 mbarrier.init.shared.b64 [$1], $2;", "=r,r,r,b", (barrier, arrivals, when))
 
 
 @gluon.jit
 def barrier_arrive(barrier: gl.tensor, when: gl.tensor) -> None:
-    _issue("@$2 mbarrier.arrive.shared.b64 _, [$1];", "=r,r,b", (barrier, when))
+    issue("@$2 mbarrier.arrive.shared.b64 _, [$1];", "=r,r,b", (barrier, when))
 
 
 @gluon.jit
 def barrier_arrive_after_copies(barrier: gl.tensor) -> None:
-    _issue("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", "=r,r", (barrier,))
+    issue("cp.async.mbarrier.arrive.noinc.shared.b64 [$1];", "=r,r", (barrier,))
 
 
 @gluon.jit
@@ -328,76 +328,9 @@ def barrier_wait(barrier: gl.tensor, parity: gl.tensor) -> None:
     text: gl.constexpr = """{ .reg .pred done;
         again: mbarrier.try_wait.parity.shared.b64 done, [$1], $2;
         @!done bra again; }"""
-    _issue(text, "=r,r,r", (barrier, parity))
+    issue(text, "=r,r,r", (barrier, parity))
 
 
 @gluon.jit
 def await_copies() -> None:
-    _issue("cp.async.wait_all;", "=r", ())
-
-
-@gluon.constexpr_function
-def _in_place(count: int, dtype: gl.dtype, others: str) -> str:
-    """Constraints for `count` registers that are read and written, and then for `others`."""
-    return ",".join(["=f" if dtype.is_floating() else "=r"] * count + [str(i) for i in range(count)] + list(others))
-
-
-@gluon.jit
-def pin(values: gl.tuple) -> gl.tuple:
-    """Keep the compiler from moving these registers' reads and writes across this point."""
-    constraints: gl.constexpr = _in_place(len(values), values[0].dtype, "")
-    return gl.inline_asm_elementwise("", constraints, values, [value.dtype for value in values], False, 1)
-
-
-@gluon.constexpr_function
-def _wgmma_text(count: int, dtype: gl.dtype) -> str:
-    sums, a = (", ".join(f"${i}" for i in span) for span in (range(count), range(2 * count, 2 * count + 4)))
-    kind, flags = ("k16.f32.bf16.bf16", ", 1, 1, 0") if dtype.is_floating() else ("k32.s32.u8.s8", "")
-    operands = f"{{{sums}}}, {{{a}}}, ${2 * count + 4}, ${2 * count + 5}{flags}"
-    return f"wgmma.mma_async.sync.aligned.m64n{2 * count}{kind} {operands};"
-
-
-@gluon.jit
-def wgmma(sums: gl.tuple, a: gl.tuple, b: gl.tensor, keep: gl.tensor) -> gl.tuple:
-    """Start sums = keep * sums + a @ b, for 64 rows in registers and 32 bytes of each column in shared memory.
-
-    Gluon's own takes only a power of two of columns. fp32 sums mean bf16 operands, and int32 sums uint8 by int8.
-    """
-    text: gl.constexpr = _wgmma_text(len(sums), sums[0].dtype)
-    constraints: gl.constexpr = _in_place(len(sums), sums[0].dtype, "rrrrlb")
-    descriptor = b.to(gl.uint32).to(gl.int64) | 0x4000004000000000  # 128-byte swizzle, 1024 bytes to the next 8 columns
-    return gl.inline_asm_elementwise(
-        text, constraints, sums + a + (descriptor, keep), [s.dtype for s in sums], False, 1
-    )
-
-
-@gluon.jit
-def wgmma_begin() -> None:
-    _issue("wgmma.fence.sync.aligned;", "=r", ())
-
-
-@gluon.jit
-def wgmma_commit() -> None:
-    """Close a group of products, and wait for the group before it."""
-    _issue("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;", "=r", ())
-
-
-@gluon.jit
-def wgmma_finish() -> None:
-    _issue("wgmma.wait_group.sync.aligned 0;", "=r", ())
-
-
-@gluon.jit
-def load_matrices(address: gl.tensor) -> gl.tuple:
-    """Four matrices of 8 rows by 16 bytes, for `mma`. Each lane gives one row's address."""
-    text: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
-    return _issue_for_four(text, "=r,=r,=r,=r,r", (address,))
-
-
-@gluon.jit
-def mma(sums: gl.tuple, a: gl.tuple, b: gl.tuple) -> gl.tuple:
-    """sums + a @ b for one warp: 16 rows, 16 bf16 inputs and 8 columns. `sums` and `a` lie as they do for `wgmma`."""
-    text: gl.constexpr = """mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32
-        {$0, $1, $2, $3}, {$8, $9, $10, $11}, {$12, $13}, {$4, $5, $6, $7};"""
-    constraints: gl.constexpr = "=f,=f,=f,=f,f,f,f,f,r,r,r,r,r,r"
-    return gl.inline_asm_elementwise(text, constraints, sums + a + b, [s.dtype for s in sums], False, 1)
+    issue("cp.async.wait_all;", "=r", ())

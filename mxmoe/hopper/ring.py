@@ -46,14 +46,14 @@ PARTS = gl.constexpr(40)
 MEETING = gl.constexpr(44)  # the counter at which the parts meet
 PARTIAL = gl.constexpr(48)  # where part 0 leaves its sums, in rows of 256
 KIND = gl.constexpr(52)
-ENTRIES = gl.constexpr(64)  # two words a token: see below
-# For down, they are where its row of the result starts (-1 for none) and its routing weight. For gate/up in int8, they
-# are what its sums start from and their factor's exponent.
+# Two words a token. For down: where its row of the result starts (-1 for none), and its routing weight. For gate/up in
+# int8: what its sums start from, and their factor's exponent.
+ENTRIES = gl.constexpr(64)
 
 # Byte offsets from `C.plan_at`, after the plan itself.
 TICKET = gl.constexpr(32)
 LAP_START = gl.constexpr(36)  # the clock when the multipliers began their present stage
-TILE_TOKENS = gl.constexpr(40)
+TILE_TOKENS = gl.constexpr(40)  # `C.tile` or `C.usual_tile`
 WARPS = gl.constexpr(48)  # a word for each of the loader's warps
 
 
@@ -66,7 +66,7 @@ class Layer(NamedTuple):
     int8_bases: gl.tensor  # for each 128 columns of each expert's h: `INT8_BASE`, -1 for none, or 0 until it is known
     h: gl.tensor  # the bytes of bf16 [Ip / 64, rows, 64], ordered as x, and with each tile swizzled as in a stage
     partials: gl.tensor
-    counters: gl.tensor  # the next ticket, then the meetings of split products, then each tile's finished part of h
+    counters: gl.tensor  # the next ticket, the meetings of split products, each tile's finished part of h
     slot_of_row: gl.tensor
     offsets: gl.tensor
     weights: gl.tensor

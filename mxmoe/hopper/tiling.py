@@ -7,10 +7,11 @@ from itertools import accumulate, pairwise
 from mxmoe.gpu.features import Features
 from mxmoe.shuffle import round_up
 
-SMALL_SIZES = (8, 16, 24, 32, 40, 48, 64)  # tokens of a task
+SMALL_SIZES = (8, 16, 24, 32, 40, 48, 64)  # tokens of a task; the last only if the routing is crowded
 LARGE_SIZES = (16, 32, 48, 64, 80, 96, 112, 128, 136, 144)
 LARGE_FROM = 44  # slots for each expert
-LARGE_BATCH, LARGE_BATCH_FROM = 256, 32  # tokens that can crowd an expert, and slots for each expert among those
+LARGE_BATCH = 256  # tokens, enough to crowd an expert
+LARGE_BATCH_FROM = 32  # slots for each expert, in such a batch
 PROMOTED_TILE = 64  # the most tokens for which registers hold two sets of sums
 PROMOTED_SUBTILE = 48  # the same beside larger tiles, whose code needs registers too
 LONG_STAGES_TO = 64  # the most tokens for which a bf16 stage holds two halves
@@ -29,7 +30,7 @@ class Variant:
     tokens: int
     surely: int  # tokens that any down task of this variant has
     halves: int  # of a stage
-    by_warps: bool = False
+    by_warps: bool = False  # with mma, not wgmma
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def configure(
     if quantise and tile > PROMOTED_TILE:
         bf16_tile = max(size for size in sizes if size <= PROMOTED_SUBTILE)
     subtiles, task_bytes = -(-tile // bf16_tile), 64 + tile * 8
-    tables = (MOST_STAGES + 2) * task_bytes, 4 * round_up(experts + 1, 320), 4 * tile, 80, 128
+    tables = (MOST_STAGES + 2) * task_bytes, 4 * round_up(experts + 1, 320), 4 * tile, 64, 128
     ring_bytes = (SHARED_BYTES - round_up(sum(tables))) // 1024 * 1024
     _, ends_at, sources_at, plan_at, barriers_at, end = accumulate(tables, initial=ring_bytes)
     return Config(

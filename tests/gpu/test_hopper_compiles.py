@@ -15,6 +15,7 @@ from mxmoe.gpu.features import Features
 from mxmoe.hopper import backend
 from mxmoe.hopper.tiling import SHARED_BYTES, configure, likely_variants
 from mxmoe.packing import Packed
+from mxmoe.stages import CYCLES
 
 PLAIN = Features(CONTEST.carry, True, True, False, False, True)
 
@@ -65,6 +66,16 @@ def test_kernels_compile_to_the_intended_code(tokens, hidden, width, rounding, e
     assert not re.search(r"desc\[UR\d*[13579]\]", sass)
 
 
+def test_counting_cycles_takes_kernels_of_its_own():
+    target, plain = GPUTarget("cuda", 90, 32), launches(16, 7168, 512, CONTEST)
+    token = CYCLES.set(torch.empty(5, dtype=torch.int64, device="meta"))
+    counting = launches(16, 7168, 512, CONTEST)
+    CYCLES.reset(token)
+    for planned in (plain, counting):
+        texts = [kernel.compile(arguments, target).asm["ptx"] for kernel, _, arguments in planned]
+        assert ["%clock" in text for text in texts] == [planned is counting] * 2
+
+
 def test_token_counts_share_two_kernels():
     assert len({launches(tokens, 7168, 512, CONTEST)[1].kernel for tokens in range(1, 3000, 7)}) == 2
 
@@ -72,7 +83,8 @@ def test_token_counts_share_two_kernels():
 @pytest.mark.parametrize("rounding", [CONTEST, None])
 def test_every_task_has_a_variant_and_room(rounding):
     for slots, experts in product([1, 9, 1000, 70_000], [1, 33, 257, 600, 4096]):
-        config = configure(slots // 9, slots, experts, 7168, 256, PLAIN._replace(carry=rounding.carry if rounding else 0))
+        features = PLAIN._replace(carry=rounding.carry if rounding else 0)
+        config = configure(slots // 9, slots, experts, 7168, 256, features)
         assert max(variant.tokens for variant in config.variants if variant.down) == config.tile
         assert max(v.tokens for v in config.variants if v.gate_up and not v.int8) == config.bf16_tile
         assert config.shared_bytes <= SHARED_BYTES and config.ring_bytes >= 2 * 70 * 1024

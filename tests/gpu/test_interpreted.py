@@ -21,8 +21,8 @@ def interpret(*selection):
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
 
 
-def test_the_quantiser():
-    interpret("test_rounding.py")
+def test_the_quantiser_and_shared_slots():
+    interpret("test_rounding.py", "test_slots.py")
 
 
 @pytest.mark.skipif(Version(triton.__version__).release < (3, 8), reason="this interpreter lacks dot_scaled")

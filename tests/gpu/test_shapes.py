@@ -21,7 +21,7 @@ from gpu.layers import (
 
 import mxmoe
 from mxmoe.gpu.pieces import MOST_ATOMIC_CHOICES, PIECE_BYTES, PIECE_TOKENS
-from mxmoe.hopper.tiling import LARGE_FROM
+from mxmoe.hopper.tiling import LARGE_BATCH, LARGE_BATCH_FROM, LARGE_FROM
 from mxmoe.packing import Packed
 from mxmoe.portable.tiling import MOST_SLOTS
 
@@ -42,12 +42,14 @@ def test_every_token_count_from_0_to_9(mode):
 
 @each_mode
 def test_token_counts_around_the_switches_of_tiles(mode):
-    for slots in sorted({8 * rows + step for rows in (LARGE_FROM, *MOST_SLOTS.values()) for step in (-1, 0, 1)}):
+    for slots in sorted(
+        {8 * rows + step for rows in (LARGE_FROM, LARGE_BATCH_FROM, *MOST_SLOTS.values()) for step in (-1, 0, 1)}
+    ):
         assert_correct(routed(layer(FEW), torch.arange(slots, dtype=torch.int32)[:, None] * 3 % 8), mode)
 
 
 @each_mode
-@pytest.mark.parametrize("mean", [LARGE_FROM - 1, 60, 100])
+@pytest.mark.parametrize("mean", [LARGE_BATCH_FROM - 1, 60, 100])
 def test_experts_with_counts_around_every_tile_size(mean, mode):
     """Empty experts bring the mean down."""
     counts = torch.tensor([size + step for size in (*range(8, 153, 8), 256, 288) for step in (-1, 0, 1)])
@@ -55,6 +57,15 @@ def test_experts_with_counts_around_every_tile_size(mean, mode):
     ids = (torch.arange(len(counts)) * experts // len(counts)).repeat_interleave(counts)
     ids = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0))]
     assert_correct(routed(layer(1, 288, 160, experts, device=DEVICE), ids.int()[:, None]), mode)
+
+
+@each_mode
+@pytest.mark.parametrize("crowd", [48, 49, 64, 65, 129, LARGE_BATCH - 1, LARGE_BATCH])
+@pytest.mark.parametrize("others", [0, 15])
+def test_a_crowded_expert_in_a_small_batch(crowd, others, mode):
+    """Alone, it takes larger tiles than beside experts with a token each."""
+    ids = torch.cat([torch.zeros(crowd), torch.arange(1, others + 1)]).int()
+    assert_correct(routed(layer(1, 2304, 160, 16, device=DEVICE), ids[:, None]), mode)
 
 
 @each_mode
@@ -69,10 +80,16 @@ def test_long_and_short_products(hidden, width, tokens, mode):
 def test_work_that_leaves_a_remainder_over_the_multiprocessors(rows, mode):
     """Each active expert is one task of the first product. Those left over are split along their inputs."""
     count = torch.cuda.get_device_properties(DEVICE).multi_processor_count
-    data = layer(1, 2304, 128, count + 5, device=DEVICE)
+    data = layer(1, 3328, 128, count + 5, device=DEVICE)
     for active in (count // 3, count - 1, count, count + 1, count + 5):
         ids = torch.arange(rows * (count + 5), dtype=torch.int32) % (count + 5)
         assert_correct(routed(data, ids.masked_fill(ids >= active, -1)[:, None]), mode)
+
+
+@each_mode
+@pytest.mark.parametrize("tokens", [40, 500])
+def test_wide_experts_whose_last_down_products_are_split(tokens, mode):
+    assert_correct(layer(tokens, 4096, 1056, experts=16, top_k=4, device=DEVICE), mode)
 
 
 @each_mode

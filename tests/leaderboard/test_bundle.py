@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from leaderboard.bundling import rules
 from leaderboard.bundling.bundle import make_bundle
-from leaderboard.bundling.condense import condense
+from leaderboard.bundling.condense import _drop_spaces, condense
 from leaderboard.bundling.join import join
 from leaderboard.commands.bundle import bundle
 from leaderboard.contest import is_same_gpu
@@ -133,6 +133,13 @@ def test_condensing_stops_as_soon_as_the_code_fits(project, steps):
     assert names["kernel"].__annotations__["x"] == "tl.constexpr"
     lost = [piece not in text for piece in ('    return "', "float", "A docstring", "another", "The module")]
     assert lost == [step < steps for step in range(5)]
+
+
+def test_dropping_spaces_changes_no_syntax_tree():
+    tricky = 'a = 1 .real - -2, f"{a = } { {1} }", [b for b in ()] if 0 else "x , y"\nfrom . import c\n'
+    for code in (tricky, *(path.read_text() for path in ENTRY.parent.glob("mxmoe/**/*.py"))):
+        assert ast.dump(ast.parse(_drop_spaces(code))) == ast.dump(ast.parse(code))
+    assert _drop_spaces("if a:\n    b = c * (d + 1)") == "if a:\n    b=c*(d+1)"
 
 
 def test_flags_are_built_in_before_any_module_reads_them(project, tmp_path):

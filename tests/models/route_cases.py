@@ -61,5 +61,5 @@ if __name__ == "__main__":
     for tokens in SORT_TOKENS:
         results[tokens] = torch.empty(3 * tokens, dtype=torch.int32), torch.empty(12, dtype=torch.int32)
         # With NumPy 2.4, Triton 3.6's interpreter can loop only up to a constant.
-        mxmoe_sort[(11,)](sort_problem(tokens), tl.constexpr(3 * tokens), *results[tokens], CHUNK=256)
+        mxmoe_sort[(11,)](sort_problem(tokens), tl.constexpr(3 * tokens), *results[tokens], LANES=32)
     torch.save(results, sys.argv[1])

@@ -100,6 +100,7 @@ def test_the_kernels_compile(target):
     pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
+    from mxmoe.gpu.slots import slots_kernel
     from mxmoe.gpu.topk import route_kernel, sort_kernel
     from mxmoe.gpu.weights import weights_kernel
 
@@ -110,6 +111,9 @@ def test_the_kernels_compile(target):
         )
     for warps in (1, 8):
         assert sort_kernel(warps).compile((ids.long(), 1, ids, ids), GPUTarget(*target)).kernel
+    assert (
+        slots_kernel().compile((floats.half(), ids.long(), floats, ids.long(), 1, 1, 1, 1), GPUTarget(*target)).kernel
+    )
     assert weights_kernel(AITER).compile((floats.bfloat16(), ids.byte(), ids.byte(), 1), GPUTarget(*target)).kernel
 
 
