@@ -6,8 +6,9 @@ The code that runs is kept short, and both products share it: with a cold L2, 4 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxmoe.hopper.activation import as_float, leave_sums, meet_other_parts, write_h
+from mxmoe.hopper.activation import as_float, leave_sums, meet_other_parts
 from mxmoe.hopper.cycles import COMBINE_STAGE, DOWN_STAGE, GATE_UP_STAGE, add_cycles, clock
+from mxmoe.hopper.h_rows import write_h
 from mxmoe.hopper.product import added, multiply_block, reader, release
 from mxmoe.hopper.ptx import (
     add_release,

@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxmoe.formats import BLOCK, ROUNDINGS, round_trip
-from mxmoe.hopper.activation import quantised
+from mxmoe.hopper.h_rows import quantised
 from mxmoe.hopper.ptx import load_global_4, store_global_4, thread_index
 
 pytestmark = pytest.mark.gpu
