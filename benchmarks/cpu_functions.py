@@ -17,6 +17,7 @@ from mxmoe.formats import quantize
 
 Call = Callable[[], object]
 Race = tuple[str, Call, str, Call]  # ours, and its yardstick
+Timer = Callable[[Call, int], float]  # the seconds for each of so many calls
 
 DEEPSEEK: dict[str, Any] = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "renormalize": True, "scale": 2.5}
 LAYERS = {"small": (32, 1024, 512), "large": (16, 7168, 2048)}  # experts, hidden size, width
@@ -55,17 +56,21 @@ def layer(name: str, count: int, hidden: int, width: int) -> Iterator[Race]:
     yield f"`MoE`, T = 1, {name}", partial(moe, x), "`fused_moe` alone", bare
 
 
-def times_us(*calls: Call) -> list[float]:
+def each_s(call: Call, number: int) -> float:
+    return timeit.timeit(call, number=number) / number
+
+
+def times_us(timer: Timer, *calls: Call) -> list[float]:
     """The median of the turns, for each call."""
-    numbers = [max(1, int(TURN_S / min(timeit.repeat(call, number=1, repeat=2)))) for call in calls]
-    turns = [[timeit.timeit(call, number=n) / n for call, n in zip(calls, numbers, strict=True)] for _ in range(TURNS)]
+    numbers = [max(1, int(TURN_S / min(timer(call, 1), timer(call, 1)))) for call in calls]
+    turns = [list(map(timer, calls, numbers)) for _ in range(TURNS)]
     return [median(times_s) * 1e6 for times_s in zip(*turns, strict=True)]
 
 
-def table(races: Iterator[Race], timer: Callable[[Call, Call], list[float]]) -> str:
+def table(races: Iterator[Race], timer: Timer) -> str:
     rows = []
     for name, ours, yardstick, theirs in races:
-        ours_us, theirs_us = timer(ours, theirs)
+        ours_us, theirs_us = times_us(timer, ours, theirs)
         rows.append([name, ours_us, yardstick, theirs_us])
     return tabulate(rows, ["Function", "µs", "Yardstick", "µs"], "pipe", floatfmt=",.0f")
 
@@ -73,7 +78,7 @@ def table(races: Iterator[Race], timer: Callable[[Call, Call], list[float]]) -> 
 def main() -> None:
     torch.manual_seed(0)
     races = chain(routing(1), routing(16384), *(layer(name, *sizes) for name, sizes in LAYERS.items()))
-    print(f"{describe_machine()}, {torch.get_num_threads()} threads\n\n{table(races, times_us)}")
+    print(f"{describe_machine()}, {torch.get_num_threads()} threads\n\n{table(races, each_s)}")
 
 
 if __name__ == "__main__":

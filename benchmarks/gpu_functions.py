@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from statistics import median
 
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 import mxmoe
-from benchmarks.cpu_functions import LAYERS, TURN_S, TURNS, Call, Race, layer, routing, table
+from benchmarks.cpu_functions import LAYERS, Call, Race, layer, routing, table
 from benchmarks.models import QWEN3_30B
 
 
@@ -57,26 +56,20 @@ def on_gpu(races: Iterator[Race]) -> Iterator[Race]:
         yield race
 
 
-def times_us(*calls: Call) -> list[float]:
+def each_s(call: Call, number: int) -> float:
     """Calls follow each other with no wait between them, so the slower of the host and the GPU counts."""
-
-    def each_s(call: Call, number: int) -> float:
-        began = time.perf_counter()
-        for _ in range(number):
-            call()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - began) / number
-
-    numbers = [max(1, int(TURN_S / min(each_s(call, 1), each_s(call, 1)))) for call in calls]
-    turns = [list(map(each_s, calls, numbers)) for _ in range(TURNS)]
-    return [median(times_s) * 1e6 for times_s in zip(*turns, strict=True)]
+    began = time.perf_counter()
+    for _ in range(number):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) / number
 
 
 def main() -> None:
     torch.manual_seed(0)
     layers = [races(name, *sizes) for name, sizes in LAYERS.items() for races in (layer, stored_layer)]
     races = on_gpu(chain(routing(1), routing(16384), *layers, patching()))
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{table(races, times_us)}")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{table(races, each_s)}")
 
 
 if __name__ == "__main__":

@@ -87,7 +87,7 @@ def profile_case(
     path.parent.mkdir(parents=True, exist_ok=True)
     for _ in range(2):  # the first traced call pays for the profiler's own start
         call = result.call(judge, entrant, given, "timed", trace=str(path.resolve()))
-    if not (call and result.contest_ok):
+    if not call:
         return result, None
     trace, timed = read_trace(path, judge.device.type == "cuda"), result.record()
     return result, {

@@ -13,8 +13,9 @@ STAGE_PREFIX = "mxmoe_"  # GPU kernels are named like the marks
 # While this is not empty, its last entry is called in place of a backend, with the backend as its first argument.
 WATCHERS: list[Callable[..., None]] = []
 
-# Kernels that do the work of several stages. While `CYCLES` is set, Hopper's add to its entries, in this order.
+# Kernels that do the work of several stages. While `CYCLES` is set, Hopper's add to its entry for each.
 FUSED = {"prepare": ("sort", "quantise"), "experts": ("gate_up", "down", "combine")}
+COUNTED = [name for stages in FUSED.values() for name in stages]
 CYCLES: ContextVar[Tensor | None] = ContextVar("cycles", default=None)
 
 _UNMARKED = nullcontext()
@@ -28,11 +29,11 @@ def stage(name: str) -> AbstractContextManager[Any]:
 @contextmanager
 def counting_cycles(device: torch.device) -> Iterator[dict[str, int]]:
     """After the block, what it yields has the cycles that fused kernels' blocks spent on each stage."""
-    names, counted = [name for stages in FUSED.values() for name in stages], dict[str, int]()
-    cycles = torch.zeros(len(names), dtype=torch.int64, device=device)
+    counted: dict[str, int] = {}
+    cycles = torch.zeros(len(COUNTED), dtype=torch.int64, device=device)
     token = CYCLES.set(cycles)
     try:
         yield counted
     finally:
         CYCLES.reset(token)
-    counted.update(zip(names, cycles.tolist(), strict=True))
+    counted.update(zip(COUNTED, cycles.tolist(), strict=True))

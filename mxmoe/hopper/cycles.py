@@ -3,11 +3,13 @@
 import triton
 import triton.language as tl
 
-SORT_STAGE = tl.constexpr(0)
-QUANTISE_STAGE = tl.constexpr(1)
-GATE_UP_STAGE = tl.constexpr(2)
-DOWN_STAGE = tl.constexpr(3)
-COMBINE_STAGE = tl.constexpr(4)
+from mxmoe.stages import COUNTED
+
+SORT_STAGE = tl.constexpr(COUNTED.index("sort"))
+QUANTISE_STAGE = tl.constexpr(COUNTED.index("quantise"))
+GATE_UP_STAGE = tl.constexpr(COUNTED.index("gate_up"))
+DOWN_STAGE = tl.constexpr(COUNTED.index("down"))
+COMBINE_STAGE = tl.constexpr(COUNTED.index("combine"))
 
 
 @triton.jit

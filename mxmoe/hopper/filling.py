@@ -26,6 +26,7 @@ from mxmoe.hopper.ring import (
     place,
     stage_bytes,
     swizzle,
+    swizzled_place,
 )
 
 # While the first stages are few at a time, the earliest arrive sooner, and so does the code that uses them.
@@ -107,7 +108,7 @@ def _copy_tokens(to: gl.tensor, start: gl.tensor, offsets: gl.tuple, count: gl.t
 
 @gluon.jit
 def _gather_tokens(to: gl.tensor, start: gl.tensor, offsets: gl.tuple, thread: gl.tensor, what: Copies) -> None:
-    to, count = to + (thread * 16 ^ (thread & 56) * 2), what.count - (thread >> 3)
+    to, count = to + swizzled_place(thread), what.count - (thread >> 3)
     _copy_tokens(to, start, offsets[: min(TOGETHER, len(offsets))], count, what.capacity)
     if len(offsets) > TOGETHER and what.count > TOGETHER * 16:
         _copy_tokens(to + TOGETHER * 2048, start, offsets[TOGETHER:], count - TOGETHER * 16, what.capacity)

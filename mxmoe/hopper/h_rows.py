@@ -20,13 +20,7 @@ from mxmoe.hopper.ptx import (
     store_shared,
     sync_lanes,
 )
-from mxmoe.hopper.ring import (
-    BLOCK_INDEX,
-    COUNT,
-    FIRST_ROW,
-    Layer,
-    h_pitch,
-)
+from mxmoe.hopper.ring import BLOCK_INDEX, COUNT, FIRST_ROW, Layer, h_pitch, swizzled_place
 
 # Pairs of bf16.
 ONES = gl.constexpr(0x3F803F80)
@@ -63,7 +57,7 @@ def write_h(
     """From the stage to global memory. Of every 32 tokens, 8 threads take one."""
     count, pitch = load_shared(task + COUNT), h_pitch(base, C)
     start = load_shared(task + BLOCK_INDEX) * 2 * pitch + load_shared(task + FIRST_ROW) * 128
-    start += thread * 16 ^ (thread & 56) * 2
+    start += swizzled_place(thread)
     for first in range(0, gl.maximum(count, 1), 32):
         dont_unroll()
         token = first + (thread >> 3)

@@ -76,17 +76,22 @@ def added(a: gl.tuple, b: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
+def _operand(a: gl.tuple, SIDE: gl.constexpr, AT: gl.constexpr) -> gl.tuple:
+    """Of four decoded rows, two registers of each of the first or last two, as the tensor cores take them."""
+    ROW: gl.constexpr = len(a) // 4
+    FIRST: gl.constexpr = 2 * SIDE * ROW + AT
+    return a[FIRST], a[FIRST + ROW], a[FIRST + 1], a[FIRST + ROW + 1]
+
+
+@gluon.jit
 def _multiply_32(sums: gl.tuple, a: gl.tuple, b: gl.tensor, keep: gl.tensor) -> gl.tuple:
     """Start the products of one decoded word of each row. Unless `keep`, they replace the sums."""
     first, second = sums
-    ROW: gl.constexpr = len(a) // 4
     a = pin(a)
     wgmma_begin()
-    for i in gl.static_range(0, ROW, 2):
-        first = wgmma(first, (a[i], a[i + ROW], a[i + 1], a[i + ROW + 1]), b + i, keep | (i > 0))
-        second = wgmma(
-            second, (a[i + 2 * ROW], a[i + 3 * ROW], a[i + 2 * ROW + 1], a[i + 3 * ROW + 1]), b + i, keep | (i > 0)
-        )
+    for i in gl.static_range(0, len(a) // 4, 2):
+        first = wgmma(first, _operand(a, 0, i), b + i, keep | (i > 0))
+        second = wgmma(second, _operand(a, 1, i), b + i, keep | (i > 0))
     wgmma_commit()
     return first, second
 
@@ -100,7 +105,7 @@ def _multiply_32_by_warps(sums: gl.tuple, a: gl.tuple, b: gl.tensor, KEEP: gl.co
     for i in gl.static_range(0, 4, 2):
         both: gl.tuple = ()
         for side in gl.static_range(2):
-            rows, new = (a[8 * side + i], a[8 * side + 4 + i], a[8 * side + i + 1], a[8 * side + 5 + i]), ()
+            rows, new = _operand(a, side, i), ()
             for c in gl.static_range(len(tokens)):
                 old = sums[side][4 * c : 4 * c + 4] if KEEP or i > 0 else repeated(gl.to_tensor(0.0), 4)
                 new += mma(old, rows, tokens[c][i : i + 2])

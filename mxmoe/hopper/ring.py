@@ -105,6 +105,12 @@ def swizzle(block: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def swizzled_place(thread: gl.tensor) -> gl.tensor:
+    """Where a thread's 16 bytes lie in wgmma's swizzle, when 8 threads take each token's 128."""
+    return thread * 16 ^ (thread & 56) * 2
+
+
+@gluon.jit
 def of_each_warp(value: gl.tensor, base: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """What the last lanes of the loader's four warps hold. Gluon's own reductions leave spills in the loader."""
     store_shared(base + C.plan_at + WARPS + (thread >> 5) * 4, value, thread & 31 == 31)
