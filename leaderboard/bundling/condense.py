@@ -1,15 +1,18 @@
 """Make the library's code smaller without changing what it does, giving up first what a reader misses least.
 
-Names and line structure always stay, and the user's own code is never touched.
+The names of definitions and the line structure always stay, and the user's own code is never touched.
 """
 
 import ast
 import io
 import re
 import tokenize
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
+from keyword import iskeyword
+from string import ascii_lowercase
 
 from leaderboard.bundling.join import Edit, Section, apply_edits
 from leaderboard.bundling.scopes import Names
@@ -25,6 +28,7 @@ def condense(sections: list[Section], budget_bytes: int) -> tuple[list[Section],
         "comments": _drop_comments,
         "other docstrings": partial(_drop_docstrings, of=(ast.ClassDef, ast.Module)),
         "spaces beside operators": _drop_spaces,
+        "full names for kernels' variables": _shorten_variables,
     }
     given_up = []
     for loss, step in steps.items():
@@ -94,3 +98,26 @@ def _drop_spaces(code: str) -> str:
     for index, start, end in reversed(gaps):
         lines[index] = lines[index][:start] + lines[index][end:]
     return "\n".join(lines)
+
+
+def _shorten_variables(code: str) -> str:
+    """Within Triton's functions, whose callers name only the arguments in capitals."""
+    names = Names(code, tree := ast.parse(code))
+    edits: list[Edit] = []
+    for function in tree.body:
+        if isinstance(function, ast.FunctionDef) and any(
+            ast.unparse(d).endswith(".jit") for d in function.decorator_list
+        ):
+            start, end = names.span(function)
+            uses = [use for use in names.uses if start <= use.span[0] < end]
+            kept = {use.name for use in uses if use.name.isupper() or use.scope.owner(use.name) is names.top}
+            places = [(use.span, use.name) for use in uses if use.name not in kept]
+            for parameter in function.args.args:
+                if parameter.arg not in kept and not parameter.arg.isupper():
+                    at = names.span(parameter)[0]
+                    places.append(((at, at + len(parameter.arg)), parameter.arg))
+            spellings = ("".join(letters) for size in (1, 2) for letters in product(ascii_lowercase, repeat=size))
+            free = (name for name in spellings if name not in kept and not iskeyword(name))
+            short = {name: next(free) for name, _ in Counter(name for _, name in places).most_common()}
+            edits += [(span, short[name]) for span, name in places]
+    return apply_edits(names.text, edits)

@@ -25,13 +25,14 @@ PieceLaunches = Callable[[Tensor, Experts, Tensor, Tensor, Tensor, Rounding | No
 
 
 @cache
-def piece_tokens(experts: int, hidden: int, width: int, top_k: int, atomic: bool) -> int:
+def piece_tokens(experts: int, hidden: int, width: int, top_k: int, atomic: bool, quantise: bool) -> int:
     """The most tokens of a piece: a multiple of 16, which keeps every piece's tensors aligned."""
     limits = ("experts", experts, MOST_EXPERTS), ("choices a token", top_k, MOST_CHOICES)
     for name, value, most in (*limits, ("as hidden size", hidden, MOST_SIZE), ("as expert width", width, MOST_SIZE)):
         if value > most:
             raise ValueError(f"the GPU backends take at most {most} {name}, got {value}")
-    token_bytes = 3 * round_up(hidden) + 4 + top_k * (4 + 2 * round_up(width) + (0 if atomic else 2 * hidden))
+    h_bytes = round_up(width) * (7 if atomic and quantise else 4) // 2  # it may be kept in int8 too
+    token_bytes = 3 * round_up(hidden) + 8 + top_k * (4 + h_bytes + (0 if atomic else 2 * hidden))
     return max(16, min(PIECE_BYTES // token_bytes, PIECE_TOKENS, 2**20 // top_k) // 16 * 16)
 
 
@@ -53,7 +54,7 @@ def run_in_pieces(
 ) -> None:
     tokens, top_k = ids.shape
     atomic = not deterministic and out.dtype is torch.bfloat16 and top_k <= MOST_ATOMIC_CHOICES
-    most = piece_tokens(experts.count, experts.hidden, experts.width, top_k, atomic)
+    most = piece_tokens(experts.count, experts.hidden, experts.width, top_k, atomic, rounding is not None)
     pieces = [(x, weights, ids, out)]
     if tokens > most:
         size = round_up(-(-tokens // -(-tokens // most)), 16)

@@ -9,13 +9,12 @@ For every eight tokens a thread has eight sums, in the order (gate or up, column
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxmoe.gpu.arithmetic import power_of_two, swiglu
+from mxmoe.gpu.arithmetic import swiglu
 from mxmoe.hopper.product import added, repeated
 from mxmoe.hopper.ptx import (
     dont_unroll,
     load_global_4,
     load_shared,
-    load_shared_4,
     pack_bf16x2,
     store_global_4,
     store_shared,
@@ -27,6 +26,7 @@ from mxmoe.hopper.ring import (
     COUNT,
     EXPERT,
     GATE_UP_INT8,
+    INT8_BASE,
     KIND,
     MEETING,
     MULTIPLIER_BARRIER,
@@ -35,7 +35,7 @@ from mxmoe.hopper.ring import (
     PARTIAL,
     PARTS,
     Layer,
-    own_entries,
+    int8_factors,
 )
 
 ROW_BYTES = gl.constexpr(272)  # in shared memory: 128 columns, and 16 bytes against bank conflicts
@@ -63,13 +63,14 @@ def _eight_sums(sums: gl.tuple, TOKEN: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _scaled(sums: gl.tuple, task: gl.tensor, token: gl.tensor, thread: gl.tensor) -> gl.tuple:
+def _scaled(sums: gl.tuple, task: gl.tensor, token: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """Sums of int8 products, given as floats from this token on, times their tokens' factors."""
+    lowest = load_shared(task + INT8_BASE)
     scaled: gl.tuple = ()
     for first in gl.static_range(0, len(sums), 8):
-        entries = load_shared_4(own_entries(task, token + first, thread))
+        factors = int8_factors(task, token + first, thread, lowest, C)
         for i in gl.static_range(8):
-            scaled += (sums[first + i] * power_of_two(entries[i % 2 * 2 + 1]),)
+            scaled += (sums[first + i] * factors[i % 2],)
     return scaled
 
 
@@ -132,7 +133,9 @@ def leave_sums(
             if TOKENS > STEP:
                 dont_unroll()
             some = _some_sums(sums, first, 0, TOKENS, STEP)
-            _stage_h(layer, _scaled(some, task, first, thread) if V.int8 else some, biases, at + first * ROW_BYTES, C)
+            _stage_h(
+                layer, _scaled(some, task, first, thread, C) if V.int8 else some, biases, at + first * ROW_BYTES, C
+            )
     else:
         to = _partial_at(layer, task, thread) + load_shared(task + PART) * C.partial_rows * 256
         for token in gl.static_range(0, TOKENS, 8):
@@ -161,7 +164,7 @@ def meet_other_parts(layer: Layer, task: gl.tensor, stage: gl.tensor, thread: gl
                     words += load_global_4(at + i * 1024, exists)
                 sums, whole = added(sums, [as_float(word) for word in words]), added(whole, words)
         if C.int8 and load_shared(task + KIND) == GATE_UP_INT8:
-            sums = _scaled([value.to(gl.float32) for value in whole], task, token, thread)
+            sums = _scaled([value.to(gl.float32) for value in whole], task, token, thread, C)
         _stage_h(layer, sums, biases, _staged_at(stage, thread) + token * ROW_BYTES, C)
     sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
     return is_last

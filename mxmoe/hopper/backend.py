@@ -64,16 +64,30 @@ def _plan(
     tokens, top_k, experts, hidden, width = shape
     slots, hidden_pad, columns, programs = tokens * top_k, round_up(hidden), -(-width // 128), multiprocessors(device)
     config = configure(tokens, slots, experts, hidden, width, features, counting)
-    bases_at = 1 + programs * config.subtiles + experts + slots // config.usual_tile
-    counters = bases_at + experts * columns * config.int8
-    (*shared_starts, h_at, partials_at, nowhere_at, rows_at), scratch_bytes = carve(
+    # Column by column, a large result stays in L2, but h is read again for each run of blocks.
+    long_blocks = -(-LONG_INPUTS // (columns * 128))
+    column_blocks = max(min(long_blocks, OUT_BYTES_IN_L2 // 2 // (tokens * 512)), 1)
+    by_columns = features.atomic and tokens * hidden * 2 > OUT_BYTES_IN_L2 and width < 512 * column_blocks
+    most_down_parts = 1
+    if features.atomic and not by_columns:
+        split_choices = min(top_k, -(-programs * 256 // hidden_pad))  # of one token, among the last tiles
+        most_down_parts = max(min(1 + (MOST_ATOMIC_CHOICES - top_k) // split_choices, width // 512), 1)
+
+    tiles = experts + slots // (config.usual_tile - config.spare)  # at most
+    bases_at = 1 + programs * config.subtiles + 2 * tiles + tokens * config.int8_down
+    counters = bases_at + experts * max(2 * round_up(width), hidden_pad) // 64 * config.int8
+    h_values = (slots + tiles * config.spare) * round_up(width)
+    starts, scratch_bytes = carve(
         tokens * hidden_pad * 2,
         tokens * hidden_pad * config.int8,
         tokens * 4,
         slots * 4,
         (experts + 1) * 4,
         counters * 4,
-        slots * round_up(width) * 2,
+        h_values * 2,
+        h_values * config.int8_down,
+        h_values // 16 * config.int8_down,
+        tiles * most_down_parts * config.tile * 12 * config.int8_down,
         programs * config.partial_rows * 1024,
         512,
         0 if features.atomic else slots * hidden * 2,
@@ -84,14 +98,6 @@ def _plan(
     if tokens * hidden <= EARLY_INPUTS and not config.int8:
         first_early -= int(programs / columns / active_share(slots, experts))
 
-    # Column by column, a large result stays in L2, but h is read again for each run of blocks.
-    long_blocks = -(-LONG_INPUTS // (columns * 128))
-    column_blocks = max(min(long_blocks, OUT_BYTES_IN_L2 // 2 // (tokens * 512)), 1)
-    by_columns = features.atomic and tokens * hidden * 2 > OUT_BYTES_IN_L2 and width < 512 * column_blocks
-    most_down_parts = 1
-    if features.atomic and not by_columns:
-        split_choices = min(top_k, -(-programs * 256 // hidden_pad))  # of one token, among the last tiles
-        most_down_parts = max(min(1 + (MOST_ATOMIC_CHOICES - top_k) // split_choices, width // 512), 1)
     scouts = likely_variants(config, slots, experts)
     rehearsals = sum(variant << 5 * i for i, variant in enumerate(scouts))
     sweep_from = SWEEP_WEIGHTS // (3 * hidden * width)
@@ -100,11 +106,11 @@ def _plan(
     return _Plan(
         _prepare_kernel(config, piece, dtypes, device),
         experts + tokens * -(-hidden_pad // piece),
-        (*shared_starts, counters, slots, experts, hidden // 32, columns, first_early),
+        (*starts[:6], counters, slots, experts, hidden // 32, columns, first_early),
         _main_kernel(config, dtypes[0], device),
         programs,
-        (*shared_starts, h_at, partials_at, nowhere_at, rows_at, bases_at, experts, top_k, hidden, width, *schedule),
-        rows_at,
+        (*starts, bases_at, experts, top_k, hidden, width, *schedule),
+        starts[-1],
         scratch_bytes,
     )
 

@@ -150,8 +150,8 @@ def fill_stages(ring: Filling, what: Copies, tickets: gl.tuple, thread: gl.tenso
                 dont_unroll()
                 start = what.activations + ((half >> what.is_int8) + piece) * 256
                 _gather_tokens(to + piece * what.capacity * 256, start, offsets, thread, what)
-        elif warp < 2 * halves:  # a run for each
-            run = what.activations + (2 * half + warp) * what.h_pitch
+        elif warp < 2 * halves >> what.is_int8:  # a run for each
+            run = what.activations + ((2 * half >> what.is_int8) + warp) * what.h_pitch
             copy_run(
                 to + warp * what.capacity * 128, run, what.count * 128, full_barrier(ring.base, ring.number - 1, C)
             )

@@ -13,17 +13,21 @@ from mxmoe.hopper.ptx import (
     load_shared,
     load_shared_4,
     max_bf16x2,
+    max_s16x2,
     max_u16x2,
     multiply_add_bf16x2,
     multiply_bf16x2,
+    store_global_2,
     store_global_4,
     store_shared,
     sync_lanes,
 )
-from mxmoe.hopper.ring import BLOCK_INDEX, COUNT, FIRST_ROW, Layer, h_pitch, swizzled_place
+from mxmoe.hopper.ring import BLOCK_INDEX, COUNT, FIRST_ROW, TILE, Layer, h_pitch, h_row, spare_of, swizzled_place
 
 # Pairs of bf16.
 ONES = gl.constexpr(0x3F803F80)
+TWOS = gl.constexpr(0x40004000)
+LOW_BYTE_64 = gl.constexpr(0x43404340)  # 192, whose last bit is worth one
 SIXES = gl.constexpr(0x40C040C0)
 MAGIC = gl.constexpr(0x42C042C0)  # 96, whose last bit is worth a half
 MINUS_MAGIC = gl.constexpr(0xC2C0C2C0 - 2**32)
@@ -40,14 +44,42 @@ def _nearest_fp4_pair(pair: gl.tensor, scale: gl.tensor, TIES_AWAY: gl.constexpr
 
 @gluon.jit
 def quantised(pairs: gl.tuple, CARRY: gl.constexpr, TIES_AWAY: gl.constexpr) -> gl.tuple:
-    """The values that half a block of bf16 pairs has in MXFP4. The next lane or the one before has the other half."""
+    """Half a block of bf16 pairs in MXFP4: values, FP4 values and scale. A neighbouring lane has the other half."""
     largest = gl.to_tensor(0)
     for i in gl.static_range(len(pairs)):
         largest = max_u16x2(largest, pairs[i] & 0x7FFF7FFF)
     largest = max_u16x2(largest, exchange(largest, 1))
     scale = scale_byte(gl.maximum(largest << 16, largest & -0x10000), CARRY)
     factor = byte_permute(scale_value(scale).to(gl.int32, bitcast=True), 0, 0x3232)
-    return [multiply_bf16x2(_nearest_fp4_pair(pair, scale, TIES_AWAY), factor) for pair in pairs]
+    steps = [_nearest_fp4_pair(pair, scale, TIES_AWAY) for pair in pairs]
+    return [multiply_bf16x2(pair, factor) for pair in steps], steps, scale
+
+
+@gluon.jit
+def _write_ordered(
+    words: gl.tuple, row: gl.tensor, to: gl.tensor, pitch: gl.tensor, thread: gl.tensor, when: gl.tensor
+) -> None:
+    """The row is put in order in shared memory: the way to L2 is slow for stores of less than a whole line."""
+    sync_lanes()
+    for i in gl.static_range(len(words)):
+        store_shared(row + (thread & 1) * 16 * len(words) + (thread & 6) * 2 + i * 16, words[i], True)
+    sync_lanes()
+    for i in gl.static_range(len(words) // 4):
+        store_global_4(to + i * pitch, load_shared_4(row + (thread & 7) * 16 + i * 128), when)
+
+
+@gluon.jit
+def _scales_and_extremes(pairs: gl.tuple, scale: gl.tensor, thread: gl.tensor) -> gl.tuple:
+    """A token's two words of `layer.h_scales`, from its eight lanes."""
+    positive, negative, scales = gl.to_tensor(0), gl.to_tensor(0x80008000 - 2**32), scale << (thread & 6) * 4
+    for i in gl.static_range(len(pairs)):
+        positive, negative = max_s16x2(positive, pairs[i]), max_u16x2(negative, pairs[i])
+    extremes = max_u16x2(byte_permute(positive, negative, 0x5410), byte_permute(positive, negative, 0x7632))
+    for i in gl.static_range(3):
+        extremes = max_u16x2(extremes, exchange(extremes, 1 << i))
+        if i > 0:
+            scales |= exchange(scales, 1 << i)
+    return scales, extremes
 
 
 @gluon.jit
@@ -55,24 +87,27 @@ def write_h(
     layer: Layer, base: gl.tensor, task: gl.tensor, stage: gl.tensor, thread: gl.tensor, C: gl.constexpr
 ) -> None:
     """From the stage to global memory. Of every 32 tokens, 8 threads take one."""
-    count, pitch = load_shared(task + COUNT), h_pitch(base, C)
-    start = load_shared(task + BLOCK_INDEX) * 2 * pitch + load_shared(task + FIRST_ROW) * 128
-    start += swizzled_place(thread)
+    count, pitch, first_row = (
+        load_shared(task + COUNT),
+        h_pitch(base, C),
+        h_row(base, load_shared(task + FIRST_ROW), load_shared(task + TILE), C),
+    )
+    column = load_shared(task + BLOCK_INDEX) * pitch
     for first in range(0, gl.maximum(count, 1), 32):
         dont_unroll()
-        token = first + (thread >> 3)
+        token, at = first + (thread >> 3), column + (first_row + first) * 128 + swizzled_place(thread)
         row = stage + token * ROW_BYTES
         pairs = load_shared_4(row + (thread & 7) * 32) + load_shared_4(row + (thread & 7) * 32 + 16)
         if C.quantise:
-            pairs = quantised(pairs, C.carry, C.ties_away)
-        # The row is put in order where it is: the way to L2 is slow for stores of less than a whole line.
-        sync_lanes()
+            pairs, steps, scale = quantised(pairs, C.carry, C.ties_away)
+        words: gl.tuple = ()
         for i in gl.static_range(8):
-            pair = byte_permute(
-                pairs[i // 4 * 4 + i // 2 % 2], pairs[i // 4 * 4 + i // 2 % 2 + 2], 0x5410 + i % 2 * 0x2222
-            )
-            store_shared(row + (thread & 1) * 128 + (thread & 6) * 2 + i * 16, pair, True)
-        sync_lanes()
-        for i in gl.static_range(2):
-            words = load_shared_4(row + (thread & 7) * 16 + i * 128)
-            store_global_4(layer.h + (start + i * pitch + first * 128), words, token < count)
+            both = pairs[i // 4 * 4 + i // 2 % 2], pairs[i // 4 * 4 + i // 2 % 2 + 2]
+            words += (byte_permute(*both, 0x5410 + i % 2 * 0x2222),)
+        _write_ordered(words, row, layer.h + (at + column), pitch, thread, token < count)
+        if C.int8_down and spare_of(base, C) > 0:
+            low_bytes = [multiply_add_bf16x2(pair, TWOS, LOW_BYTE_64) for pair in steps]
+            fours = [byte_permute(low_bytes[i], low_bytes[i + 1], 0x6420) - 0x40404040 for i in (0, 2, 4, 6)]
+            _write_ordered(fours, row, layer.h_int8 + at, pitch, thread, token < count)
+            ends = _scales_and_extremes(pairs, scale, thread)
+            store_global_2(layer.h_scales + (at >> 7) * 2, ends, (token < count) & (thread & 7 == 0), False)

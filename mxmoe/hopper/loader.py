@@ -11,12 +11,14 @@ from mxmoe.hopper.ptx import (
     await_copies,
     await_previous_kernel,
     copy_4,
+    copy_16,
     dont_unroll,
     draw_ticket,
     fence_for_runs,
     load_shared,
     poll,
     prefetch_to_l2,
+    shared_base,
     store_shared,
     store_shared_4,
     sync_threads,
@@ -34,15 +36,19 @@ from mxmoe.hopper.ring import (
     LOADERS,
     TICKET,
     Layer,
+    await_count,
     await_empty,
     finished_counter,
     h_pitch,
+    h_row,
+    int8_entries,
     padded,
+    spare_of,
     stage_bytes,
     task_address,
 )
-from mxmoe.hopper.schedule import Job, divide, find_job, find_tile, make_plan, weights_policy
-from mxmoe.hopper.window import prefetch_scales, try_int8
+from mxmoe.hopper.schedule import Job, divide, find_job, find_tile, inputs_of_part, make_plan, weights_policy
+from mxmoe.hopper.window import try_int8
 
 PREFETCH_BYTES = gl.constexpr(1 << 15)  # of a down product's weights, while it waits for h. More only crowds L2.
 
@@ -56,7 +62,7 @@ def _describe(task: gl.tensor, fields: gl.tuple, thread: gl.tensor) -> None:
 
 
 @gluon.jit
-def _choose_variant(kind: gl.tensor, count: gl.tensor, C: gl.constexpr) -> gl.tuple:
+def _choose_variant(is_down: gl.tensor, is_int8: gl.tensor, count: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """The smallest variant for this kind of task that holds `count` tokens: its index, tokens and halves."""
     for_int8, for_gate_up, for_down = 0, 0, 0
     for i in gl.static_range(len(C.variants) - 1, -1, -1):
@@ -65,9 +71,9 @@ def _choose_variant(kind: gl.tensor, count: gl.tensor, C: gl.constexpr) -> gl.tu
             for_int8 = gl.where(fits, packed, for_int8)
         elif C.variants[i].gate_up:
             for_gate_up = gl.where(fits, packed, for_gate_up)
-        if C.variants[i].down:
+        if C.variants[i].down and not C.variants[i].int8:
             for_down = gl.where(fits, packed, for_down)
-    chosen = gl.where(kind == DOWN, for_down, gl.where(kind == GATE_UP, for_gate_up, for_int8))
+    chosen = gl.where(is_int8 != 0, for_int8, gl.where(is_down, for_down, for_gate_up))
     return chosen >> 16, chosen >> 8 & 255, chosen & 255
 
 
@@ -109,6 +115,27 @@ def _share(ticket: gl.tensor, base: gl.tensor, thread: gl.tensor, C: gl.constexp
 
 
 @gluon.jit
+def _write_entries(
+    layer: Layer,
+    base: gl.tensor,
+    task: gl.tensor,
+    slots: gl.tuple,
+    count: gl.tensor,
+    token_bytes: gl.tensor,
+    is_down: gl.tensor,
+    thread: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    """Where each token lies in x and in the result, and its routing weight."""
+    for i in gl.static_range(len(slots)):
+        row, token = thread + i * LOADERS, divide(gl.maximum(slots[i], 0), layer.top_k)
+        entry, target = task + ENTRIES + row * 8, (token if C.atomic else slots[i]) * layer.hidden
+        store_shared(base + C.sources_at + row * 4, token * token_bytes, row < C.tile)
+        store_shared(entry, gl.where(row < count, target, -1), row < C.tile)
+        copy_4(entry + 4, layer.weights + slots[i], (row < count) & is_down)
+
+
+@gluon.jit
 def _issue_task(
     layer: Layer,
     ring: Filling,
@@ -129,52 +156,47 @@ def _issue_task(
     finished, needed = poll(counter), gl.where(is_down, count * columns, 0)
 
     inputs = gl.where(is_down, width, hidden)
-    start = divide((inputs >> 8) * job.part, job.parts) * 256
-    stop = gl.minimum(
-        divide((inputs >> 8) * (job.part + 1), job.parts) * 256, gl.where(is_down, layer.width, layer.hidden)
-    )
+    start, stop = inputs_of_part(gl.where(is_down, layer.width, layer.hidden), job.part, job.parts)
     row = expert * gl.where(is_down, hidden, 2 * width) + job.block * gl.where(is_down, 256, 128)
     codes = advance(gl.where(is_down, layer.down, layer.gate_up), row, inputs >> 1) + start * 8
     scales = advance(gl.where(is_down, layer.down_scales, layer.gate_up_scales), row, inputs >> 5)
     policy = weights_policy(layer, base, ring.number, tiles, C)
 
-    if C.int8 and not is_down:
-        prefetch_scales(layer, scales, policy, thread)
-
-    tokens = [divide(gl.maximum(slot, 0), layer.top_k) for slot in slots]
-    is_int8, lowest, x_scales = 0, 0, tokens
-    if C.int8 and not is_down and done == 0:
-        lowest, x_scales = try_int8(layer, expert * columns + job.block, scales, slots, tokens, base, thread, C)
-        is_int8 = uniform((lowest > 0).to(gl.int32))
+    is_int8, lowest = 0, 0
+    if C.int8 and (~is_down | (spare_of(base, C) > 0)) & (done == 0):
+        unfit = is_down & (finished == needed)  # h is there, and not in int8
+        lowest = try_int8(layer, base, task, job, (row, inputs, scales, policy), slots, unfit, C)
     if finished < needed:
         share = gl.minimum(job.blocks * inputs * 32, PREFETCH_BYTES // 4)
         prefetch_to_l2(codes + (thread >> 5) * share, share, policy, (thread & 31 == 0) & (job.part == 0))
+    if C.int8_down:
+        finished = uniform(await_count(counter, finished, needed))
+    if C.int8:
+        is_int8 = uniform(((lowest > 0) & (~is_down | (finished > needed))).to(gl.int32))
 
     kind = gl.where(is_down, DOWN, GATE_UP - is_int8)
-    size = gl.minimum(count - done, gl.where(kind == GATE_UP, C.bf16_tile, C.tile))
-    variant, capacity, stage_halves = _choose_variant(kind, size, C)
-    for i in gl.static_range(len(slots)):
-        entry, used = task + ENTRIES + mine[i] * 8, mine[i] < size
-        source = tokens[i] * (inputs << (1 - is_int8))
-        store_shared(base + C.sources_at + mine[i] * 4, source, mine[i] < C.tile)
-        target = (tokens[i] if C.atomic else slots[i]) * layer.hidden
-        if C.int8:
-            target = gl.where(is_down, target, (x_scales[i] >> 8) * gl.where(job.part == 0, -128, 0))
-            store_shared(entry + 4, (x_scales[i] & 255) + lowest - 132, used & (is_int8 != 0))
-        store_shared(entry, gl.where(used, target, -1), mine[i] < C.tile)
-        copy_4(entry + 4, layer.weights + slots[i], used & is_down)
+    count = gl.minimum(count - done, gl.where(kind == GATE_UP, C.bf16_tile, C.tile))
+    int8_h = gl.where(is_down, is_int8, 0) if C.int8_down else 0
+    size = gl.where(int8_h > 0, finished >> 16, count)
+    variant, capacity, stage_halves = _choose_variant(is_down, is_int8, size, C)
+    if int8_h > 0:
+        entries = int8_entries(layer, job.tile, job.part, C) + thread * 16
+        copy_16(task + ENTRIES + thread * 16, entries, thread * 16 < C.tile * 12)
+    else:
+        _write_entries(layer, base, task, slots, size, inputs << (1 - is_int8), is_down, thread, C)
     halves = (stop - start + 127) >> 7
     meeting, partial = job.split * C.subtiles + done // C.bf16_tile, job.split * job.parts * C.partial_rows + done
-    fields = variant, size, halves, expert, job.block, job.blocks, first_row + done, job.tile
-    _describe(task, fields + (lowest, job.part, job.parts, meeting, partial, kind, kind, kind), thread)
+    fields = variant, count, halves, expert, job.block, job.blocks, first_row + done, job.tile
+    _describe(task, fields + (lowest, job.part, job.parts, meeting, partial, kind, count, count), thread)
 
-    while finished < needed:
-        finished = poll(counter)
+    if not C.int8_down:
+        await_count(counter, finished, needed)
     if is_down:
         fence_for_runs()
     pitch = gl.where(is_down, h_pitch(base, C), 0)
-    activations = gl.where(is_down, layer.h, gl.where(is_int8 != 0, layer.x_int8, layer.x))
-    activations += gl.where(is_down, (start >> 6) * pitch + first_row * 128, start << (1 - is_int8))
+    h = gl.where(int8_h > 0, layer.h_int8, layer.h)
+    h += (start >> 6 + int8_h) * pitch + h_row(base, first_row, job.tile, C) * 128
+    activations = gl.where(is_down, h, gl.where(is_int8 != 0, layer.x_int8, layer.x) + (start << (1 - is_int8)))
     rows = gl.where(is_down, layer.hidden - job.block * 256, layer.width - job.block * 128)
     weights = (
         codes,
@@ -202,12 +224,15 @@ def run_loader(layer: Layer, base: gl.tensor, C: gl.constexpr) -> None:
     end, tile_ends = make_plan(layer, base, thread, C)
     ticket = _share(ticket, base, thread, C)
     while ticket < end:
-        thread = thread_index() & (LOADERS - 1)  # read anew, so that nothing derived from it waits in registers
+        # Read anew, so that nothing derived from them waits in registers.
+        thread, base = thread_index() & (LOADERS - 1), shared_base()
+        ring = Filling(base, ring.number, ring.end, ring.in_flight, ring.used, ring.sizes)
         job = find_job(layer, base, ticket, C)
         tile = find_tile(layer, tile_ends, base, job.tile, thread, C)
         copies = _issue_task(layer, ring, task_address(base, number, C), job, tile, done, thread, C)
         # A tile that is too large for bf16, and has to do without int8, takes several turns with the same ticket.
-        number, done = number + 1, gl.where(done + copies.count == tile[2], 0, done + copies.count)
+        number, done = number + 1, gl.where(done + copies.count >= tile[2], 0, done + copies.count)
+        thread = thread_index() & (LOADERS - 1)
         ring, ticket = fill_stages(ring, copies, (layer.counters + thread, ticket, (thread | done) == 0), thread, C)
         ticket = _share(ticket, base, thread, C)
     _describe(task_address(base, number, C), repeated(gl.to_tensor(-1), 4), thread)

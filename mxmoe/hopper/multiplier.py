@@ -8,17 +8,21 @@ from triton.experimental.gluon import language as gl
 
 from mxmoe.hopper.activation import as_float, leave_sums, meet_other_parts
 from mxmoe.hopper.cycles import COMBINE_STAGE, DOWN_STAGE, GATE_UP_STAGE, add_cycles, clock
+from mxmoe.hopper.h_int8 import convert_tile
 from mxmoe.hopper.h_rows import write_h
 from mxmoe.hopper.product import added, multiply_block, reader, release
 from mxmoe.hopper.ptx import (
     add_release,
     advance,
     any_lane,
+    any_thread,
     dont_unroll,
+    draw_ticket,
     load_global_4,
     load_shared,
     load_shared_4,
     pack_bf16x2,
+    poll,
     signal_threads,
     store_global_2,
     store_shared,
@@ -34,6 +38,8 @@ from mxmoe.hopper.ring import (
     COUNT,
     DOWN,
     EXPERT,
+    GATE_UP_INT8,
+    INT8_BASE,
     KIND,
     LAP_START,
     MULTIPLIER_BARRIER,
@@ -44,9 +50,12 @@ from mxmoe.hopper.ring import (
     TURN_BARRIERS,
     VARIANT,
     Layer,
+    await_count,
     await_full,
     finished_counter,
+    int8_factors,
     own_entries,
+    spare_of,
     stage_bytes,
     task_address,
 )
@@ -79,14 +88,21 @@ def _add_to_result(
         if C.down_bias:
             at = layer.down_bias + load_shared(task + EXPERT) * layer.hidden + column
             bias = load_global_4(at, load_shared(task + PART) == 0)
+        if V.int8:
+            lowest, first_rows = load_shared(task + INT8_BASE), load_shared(task + COUNT) - (thread & 3) * 2
         for c in gl.static_range(TOKENS // 8):
             if c % 3 == 2:
                 sync_lanes()  # or ptxas starts on all tokens at once, and runs out of registers
             entries = load_shared_4(own_entries(task, 8 * c, thread))
+            if V.int8:
+                factors = int8_factors(task, 8 * c, thread, lowest, C)
             for t in gl.static_range(2):
                 y = [sums[row // 2][4 * c + row % 2 * 2 + t] for row in (0, 1, 2, 3)]
+                if V.int8:
+                    y = [value.to(gl.float32) * factors[t] for value in y]
                 if C.down_bias:
-                    y = added(y, [as_float(word) for word in bias])
+                    has_bias = 8 * c + t < first_rows if V.int8 else True
+                    y = added(y, [as_float(gl.where(has_bias, word, 0)) for word in bias])
                 y = [value * as_float(entries[2 * t + 1]) for value in y]
                 words = pack_bf16x2(y[0], y[1]), pack_bf16x2(y[2], y[3])
                 exists = True if 8 * c < V.surely else entries[2 * t] >= 0  # a condition costs a branch
@@ -141,6 +157,34 @@ def _run_variant(
 
 
 @gluon.jit
+def _end_gate_up(
+    layer: Layer, base: gl.tensor, task: gl.tensor, staged: gl.tensor, stage: gl.tensor, C: gl.constexpr
+) -> None:
+    """Write h. Add the tokens to the tile's counter and, with its last columns, 2^16 times its rows in int8."""
+    thread, last = thread_index(), (layer.width - 1) >> 7
+    sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
+    has_h = load_shared(task + PARTS) == 1
+    if not has_h:
+        has_h = meet_other_parts(layer, task, staged, thread, C)
+    counter, count = finished_counter(layer, load_shared(task + TILE), C), load_shared(task + COUNT)
+    if C.int8_down:  # Asked now, so that the answer is there when h is written.
+        counts = has_h & (count > 0) & (load_shared(task + KIND) == GATE_UP_INT8) & (thread == 0)
+        counts &= spare_of(base, C) > 0
+        place = draw_ticket(counter + 1 + thread, -1, counts)
+    if has_h:
+        write_h(layer, base, task, staged, thread, C)
+    release(base, stage, thread, True, C)
+    if C.int8_down:
+        is_last = any_thread(place == last, MULTIPLIER_BARRIER, MULTIPLIERS)
+        if any_lane(is_last):  # the vote tells ptxas that a warp agrees
+            await_count(counter, poll(counter), count * last)
+            count += convert_tile(layer, base, task, C) << 16
+    else:
+        sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
+    add_release(counter, count, has_h & (thread == MULTIPLIERS - 1))
+
+
+@gluon.jit
 def run_multipliers(layer: Layer, base: gl.tensor, C: gl.constexpr) -> None:
     if warpgroup() == 1:
         signal_threads(TURN_BARRIERS, MULTIPLIERS)
@@ -152,17 +196,7 @@ def run_multipliers(layer: Layer, base: gl.tensor, C: gl.constexpr) -> None:
         ring, staged = _run_variant(layer, (base, stage, offset), task, variant, 0, len(C.variants) + 1, C)
         number, stage, offset = number + 1, ring[1], ring[2]
         if load_shared(task + KIND) != DOWN:
-            thread = thread_index()
-            sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
-            has_h = load_shared(task + PARTS) == 1
-            if not has_h:
-                has_h = meet_other_parts(layer, task, staged, thread, C)
-            if has_h:
-                write_h(layer, base, task, staged, thread, C)
-            release(base, stage - 1, thread, True, C)
-            sync_threads(MULTIPLIER_BARRIER, MULTIPLIERS)
-            counter = finished_counter(layer, load_shared(task + TILE), C)
-            add_release(counter, load_shared(task + COUNT), has_h & (thread == MULTIPLIERS - 1))
+            _end_gate_up(layer, base, task, staged, stage - 1, C)
             _end_lap(layer, base, task, GATE_UP_STAGE, C)
         await_full(base, stage, C)
         variant = load_shared(task_address(base, number, C) + VARIANT)

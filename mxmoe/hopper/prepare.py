@@ -90,7 +90,7 @@ def mxmoe_prepare(
                 top, bottom, total = tl.reduce(blocks, 0, _most_least_and_sum)
                 top = tl.where(top < 0, 127, top)
                 exact, total = fits_int8(top, bottom), (total * power_of_two(258 - top)).to(tl.int32)
-                tl.store(region(scratch, x_scale_at, tl.int32) + token, tl.where(exact, total * 256 + top, 0))
+                tl.store(region(scratch, x_scale_at, tl.int32) + token, tl.where(exact, total * 512 + top, 0))
                 # Adding 1.5 * 2^23 leaves a whole number in the low bits.
                 whole = steps * power_of_two(tl.maximum(scales - top, -4) + 131)[:, None] + 12582912.0
                 whole = whole.to(tl.int32, bitcast=True).to(tl.int8).reshape(PIECE // 128, 4, 4, 2, 4)

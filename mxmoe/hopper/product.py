@@ -27,9 +27,10 @@ from mxmoe.hopper.ring import (
     HALF_BYTES,
     HALVES,
     INT8_BASE,
+    PART,
     await_full,
     empty_barrier,
-    own_entries,
+    own_int8_words,
     place,
     stage_bytes,
     swizzle,
@@ -194,7 +195,7 @@ def reader(task: gl.tensor, thread: gl.tensor, is_down: gl.tensor, V: gl.constex
         (thread & 7) * 128 + ((thread >> 3 & 3) ^ (thread & 7)) * 16,
         load_shared(task + HALVES),
         load_shared(task + INT8_BASE) if V.int8 else gl.to_tensor(0),
-        -load_shared(task + BLOCK_COUNT) if V.int8 else gl.to_tensor(0),
+        -gl.minimum(load_shared(task + BLOCK_COUNT), 1) if V.int8 else gl.to_tensor(0),
     )
 
 
@@ -206,12 +207,15 @@ def _has_huge_scales(stage: gl.tensor, read: Reader) -> gl.tensor:
 
 
 @gluon.jit
-def _int8_corrections(task: gl.tensor, thread: gl.tensor, V: gl.constexpr) -> gl.tuple:
+def _int8_corrections(
+    task: gl.tensor, thread: gl.tensor, is_down: gl.tensor, V: gl.constexpr, C: gl.constexpr
+) -> gl.tuple:
     """Sums to start from, which cancel the 128 that the decoder adds to each weight."""
     TOKENS: gl.constexpr = V.tokens
+    factor = gl.where(is_down | (load_shared(task + PART) == 0), -128, 0)  # the parts of gate/up share one sum
     sums: gl.tuple = ()
     for token in gl.static_range(0, TOKENS, 8):
-        pair = [load_shared(own_entries(task, token, thread) + t * 8) for t in (0, 1)]
+        pair = [(word >> 9) * factor for word in own_int8_words(task, token, thread, C)]
         sums += pair + pair
     return sums
 
@@ -240,7 +244,7 @@ def multiply_block(
     PROMOTE: gl.constexpr = C.quantise and V.gate_up and not V.int8
     size = stage_bytes(V.halves, V.tokens, V.int8)
     zeros = repeated(gl.to_tensor(0.0), V.tokens // 2)
-    start = _int8_corrections(task, thread, V) if V.int8 else zeros
+    start = _int8_corrections(task, thread, is_down, V, C) if V.int8 else zeros
     sums, totals = (pin(start), pin(start)), (zeros, zeros)
     half, more = 0, True
     while more:

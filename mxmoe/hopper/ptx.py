@@ -50,9 +50,14 @@ def thread_index() -> gl.tensor:
 
 
 @gluon.jit
+def from_lane(value: gl.tensor, LANE: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
+    return issue("shfl.sync.idx.b32 $0, $1, $2, $3, -1;", "=r,r,n,n", (value, LANE, (32 - GROUP) * 256 + 31))
+
+
+@gluon.jit
 def uniform(value: gl.tensor) -> gl.tensor:
     """Tell the compiler that a warp agrees on this, which keeps its uniform registers usable."""
-    return issue("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (value,))
+    return from_lane(value, 0, 32)
 
 
 @gluon.jit
@@ -172,6 +177,16 @@ def min_u16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def max_s16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return _compute("max.s16x2 $0, $1, $2;", (a, b))
+
+
+@gluon.jit
+def add_bytes(word: gl.tensor, total: gl.tensor) -> gl.tensor:
+    return _compute("dp4a.s32.s32 $0, $1, 0x01010101, $2;", (word, total))
+
+
+@gluon.jit
 def add_u16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return _compute("add.u16x2 $0, $1, $2;", (a, b))
 
@@ -206,6 +221,12 @@ def any_lane(condition: gl.tensor) -> gl.tensor:
 @gluon.jit
 def load_shared(address: gl.tensor) -> gl.tensor:
     return issue("ld.shared.b32 $0, [$1];", "=r,r", (address,))
+
+
+@gluon.jit
+def load_shared_2(address: gl.tensor) -> gl.tuple:
+    text: gl.constexpr = "ld.shared.v2.b32 {$0, $1}, [$2];"
+    return gl.inline_asm_elementwise(text, "=r,=r,r", (address,), (gl.int32, gl.int32), False, 1)
 
 
 @gluon.jit
@@ -245,6 +266,11 @@ def publish(pointer: gl.tensor, word: gl.tensor, when: gl.tensor) -> None:
 @gluon.jit
 def add_release(pointer: gl.tensor, value: gl.tensor, when: gl.tensor) -> None:
     issue("@$3 red.release.gpu.global.add.s32 [$1], $2;", "=r,l,r,b", (pointer.to(gl.int64), value, when))
+
+
+@gluon.jit
+def fetch_add(at: gl.tensor, value: gl.tensor, when: gl.tensor, SPACE: gl.constexpr) -> gl.tensor:
+    return issue("@$3 atom." + SPACE + ".add.s32 $0, [$1], $2;", "=r,l,r,b", (at.to(gl.int64), value, when))
 
 
 @gluon.jit

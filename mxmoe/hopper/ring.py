@@ -13,7 +13,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from mxmoe.hopper.ptx import barrier_wait, load_shared, load_shared_4, store_shared, sync_threads
+from mxmoe.gpu.arithmetic import power_of_two
+from mxmoe.hopper.ptx import barrier_wait, load_shared, load_shared_2, load_shared_4, poll, store_shared, sync_threads
 from mxmoe.hopper.tiling import MOST_STAGES
 
 LOADERS = gl.constexpr(128)
@@ -46,14 +47,15 @@ PARTS = gl.constexpr(40)
 MEETING = gl.constexpr(44)  # the counter at which the parts meet
 PARTIAL = gl.constexpr(48)  # where part 0 leaves its sums, in rows of 256
 KIND = gl.constexpr(52)
-# Two words a token. For down: where its row of the result starts (-1 for none), and its routing weight. For gate/up in
-# int8: what its sums start from, and their factor's exponent.
+INT8_ROWS = gl.constexpr(56)  # `COUNT`, to which `h_int8` adds its second rows
+# For down, two words a row: where it starts in the result (-1 for none), and its routing weight. Then `int8_word`s.
 ENTRIES = gl.constexpr(64)
 
 # Byte offsets from `C.plan_at`, after the plan itself.
 TICKET = gl.constexpr(32)
 LAP_START = gl.constexpr(36)  # the clock when the multipliers began their present stage
 TILE_TOKENS = gl.constexpr(40)  # `C.tile` or `C.usual_tile`
+SPARE = gl.constexpr(44)  # rows after each tile of h, or 0 if down products do not try int8
 WARPS = gl.constexpr(48)  # a word for each of the loader's warps
 
 
@@ -62,9 +64,13 @@ class Layer(NamedTuple):
 
     x: gl.tensor  # the bytes of bf16 [T, Hp], each 128 in the order in which the decoder emits weights
     x_int8: gl.tensor  # int8 [T, Hp], likewise
-    x_scale: gl.tensor  # [T] 256 times the sum of `x_int8`, plus its largest scale byte or, if int8 is not exact, 0
-    int8_bases: gl.tensor  # for each 128 columns of each expert's h: `INT8_BASE`, -1 for none, or 0 until it is known
+    x_scale: gl.tensor  # [T] see `int8_word`; 0 if int8 is not exact
+    int8_bases: gl.tensor  # for each product's weights: `INT8_BASE`, -1 for none, or 0 until it is known
+    additions: gl.tensor  # from here downwards, for each token: how often second rows add to its result
     h: gl.tensor  # the bytes of bf16 [Ip / 64, rows, 64], ordered as x, and with each tile swizzled as in a stage
+    h_int8: gl.tensor  # int8 [Ip / 128, rows, 128], likewise
+    h_scales: gl.tensor  # [Ip / 128, rows, 2]: four scale bytes, then the largest and the most negative value in bf16
+    h_entries: gl.tensor  # for each tile and part, the entries of its rows in int8
     partials: gl.tensor
     counters: gl.tensor  # the next ticket, the meetings of split products, each tile's finished part of h
     slot_of_row: gl.tensor
@@ -120,14 +126,32 @@ def of_each_warp(value: gl.tensor, base: gl.tensor, thread: gl.tensor, C: gl.con
 
 
 @gluon.jit
+def spare_of(base: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return load_shared(base + C.plan_at + SPARE) if C.int8_down else gl.to_tensor(0)
+
+
+@gluon.jit
 def h_pitch(base: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """The bytes from one run of 64 columns of h to the next: 128 for each row that the sort placed."""
-    return load_shared(base + C.ends_at) * 128
+    """The bytes from one run of 64 columns of h to the next: 128 for each row, spare ones included."""
+    return (load_shared(base + C.ends_at) + load_shared(base + C.plan_at) * spare_of(base, C)) * 128
+
+
+@gluon.jit
+def h_row(base: gl.tensor, row: gl.tensor, tile: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Where a sorted row of this tile lies in h. Tiles are numbered from the last row to the first."""
+    return row + (load_shared(base + C.plan_at) - 1 - tile) * spare_of(base, C)
 
 
 @gluon.jit
 def finished_counter(layer: Layer, tile: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return layer.counters + 1 + gl.num_programs(0) * C.subtiles + tile
+    return layer.counters + 1 + gl.num_programs(0) * C.subtiles + tile * 2
+
+
+@gluon.jit
+def await_count(counter: gl.tensor, seen: gl.tensor, needed: gl.tensor) -> gl.tensor:
+    while seen < needed:
+        seen = poll(counter)
+    return seen
 
 
 @gluon.jit
@@ -139,6 +163,28 @@ def task_address(base: gl.tensor, number: gl.tensor, C: gl.constexpr) -> gl.tens
 def own_entries(task: gl.tensor, first: gl.tensor, thread: gl.tensor) -> gl.tensor:
     """Where the entries lie of a multiplier's two tokens, among the eight from `first` on."""
     return task + ENTRIES + (thread & 3) * 16 + first * 8
+
+
+@gluon.jit
+def int8_word(task: gl.tensor, row: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """The address of 512 times the row's sum, plus 256 if it is negated, plus the scale byte under which 6 is 96."""
+    return task + ENTRIES + C.tile * 8 + row * 4
+
+
+@gluon.jit
+def int8_entries(layer: Layer, tile: gl.tensor, part: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return layer.h_entries + (tile * layer.most_down_parts + part) * C.tile * 12
+
+
+@gluon.jit
+def own_int8_words(task: gl.tensor, first: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    return load_shared_2(int8_word(task, (thread & 3) * 2, C) + first * 4)
+
+
+@gluon.jit
+def int8_factors(task: gl.tensor, first: gl.tensor, thread: gl.tensor, lowest: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """What turns the sums of those two tokens into the product's values."""
+    return [power_of_two(word + (lowest - 132)) for word in own_int8_words(task, first, thread, C)]
 
 
 @gluon.jit

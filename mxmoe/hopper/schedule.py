@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from mxmoe.hopper.ptx import (
+    any_thread,
     cache_policy,
     from_earlier_lane,
     load_shared,
@@ -20,7 +21,7 @@ from mxmoe.hopper.ptx import (
     store_shared_4,
     warp_max,
 )
-from mxmoe.hopper.ring import LOADERS, TILE_TOKENS, Layer, of_each_warp
+from mxmoe.hopper.ring import LOADER_BARRIER, LOADERS, SPARE, TILE_TOKENS, Layer, of_each_warp, spare_of
 
 SHORT_INPUTS = gl.constexpr(512)  # of all blocks of one of the last down products together
 SWEEP_STAGES = gl.constexpr(16)  # of every block, which together are more than L2 holds
@@ -61,6 +62,12 @@ def divide_up(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _tiles_for(rows: gl.tensor, most: gl.tensor, spare: gl.tensor) -> gl.tensor:
+    """All but one of an expert's tiles keep their spare rows free."""
+    return divide_up(gl.maximum(rows - spare, gl.minimum(rows, 1)), most - spare)
+
+
+@gluon.jit
 def _count_tiles(layer: Layer, base: gl.tensor, thread: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """The number of tiles; and for each of this thread's experts the tiles and the experts so far, in one word.
 
@@ -71,14 +78,19 @@ def _count_tiles(layer: Layer, base: gl.tensor, thread: gl.tensor, C: gl.constex
     for i in gl.static_range(EACH + 1):
         after = layer.experts - (thread * EACH + i)
         ends += (gl.load(layer.offsets + after, after > 0, 0),)
+    spare = gl.to_tensor(0)
+    if C.int8_down:  # If some of the first tokens do not fit int8, few tiles will.
+        unfit = gl.load(layer.x_scale + thread) == 0
+        spare = gl.where(any_thread(unfit, LOADER_BARRIER, LOADERS), 0, C.spare)
+        store_shared(base + C.plan_at + SPARE, spare, True)
     counts: gl.tuple = ()
     total = gl.to_tensor(0)
     for i in gl.static_range(EACH):
         store_shared(base + C.ends_at + (thread * EACH + i) * 4, ends[i], thread * EACH + i <= layer.experts)
         rows = ends[i] - ends[i + 1]
-        total += (rows + C.usual_tile - 1) // C.usual_tile
+        total += _tiles_for(rows, C.usual_tile, spare)
         if C.usual_tile < C.tile:  # both sizes are counted at once
-            total += (rows + C.tile - 1) // C.tile << 16
+            total += _tiles_for(rows, C.tile, spare) << 16
         counts += (total,)
     for step in gl.static_range(5):
         total += gl.where(thread & 31 >= 1 << step, from_earlier_lane(total, 1 << step), 0)
@@ -131,8 +143,20 @@ def make_plan(layer: Layer, base: gl.tensor, thread: gl.tensor, C: gl.constexpr)
 
 
 @gluon.jit
+def read_plan(base: gl.tensor, C: gl.constexpr) -> Plan:
+    return Plan(*load_shared_4(base + C.plan_at), *load_shared_4(base + C.plan_at + 16))
+
+
+@gluon.jit
+def inputs_of_part(inputs: gl.tensor, part: gl.tensor, parts: gl.tensor) -> gl.tuple:
+    """Its first input, and the one after its last."""
+    stages = (inputs + 255) >> 8
+    return divide(stages * part, parts) * 256, gl.minimum(divide(stages * (part + 1), parts) * 256, inputs)
+
+
+@gluon.jit
 def find_job(layer: Layer, base: gl.tensor, ticket: gl.tensor, C: gl.constexpr) -> Job:
-    plan = Plan(*load_shared_4(base + C.plan_at), *load_shared_4(base + C.plan_at + 16))
+    plan = read_plan(base, C)
     columns, all_blocks = (layer.width + 127) >> 7, (layer.hidden + 255) >> 8
     # Both readings are worked out, so that the first down ticket meets no code that is not yet cached.
     beyond = gl.maximum(ticket - plan.whole, 0)
@@ -182,12 +206,17 @@ def find_tile(
     warps = of_each_warp(warp_max(before), base, thread, C)
     before = gl.maximum(gl.maximum(warps[0], warps[1]), gl.maximum(warps[2], warps[3]))
     place = before & (C.expert_slots - 1)
-    start = load_shared(base + C.ends_at + place * 4 + 4)
-    rows = load_shared(base + C.ends_at + place * 4) - start
+    end = load_shared(base + C.ends_at + place * 4)
+    rows = end - load_shared(base + C.ends_at + place * 4 + 4)
     # Its tiles share out its rows evenly, in sixteens.
     most = load_shared(base + C.plan_at + TILE_TOKENS) if C.usual_tile < C.tile else C.tile
-    index, tiles, sixteens = tile - before // C.expert_slots, divide_up(rows, most), (rows + 15) >> 4
+    index, tiles, sixteens = (
+        tile - before // C.expert_slots,
+        _tiles_for(rows, most, spare_of(base, C)),
+        (rows + 15) >> 4,
+    )
     each = divide(sixteens, tiles)
     larger = sixteens - each * tiles
     skipped, size = 16 * (index * each + gl.minimum(index, larger)), 16 * (each + (index < larger).to(gl.int32))
-    return layer.experts - 1 - place, start + skipped, gl.minimum(size, rows - skipped), tiles
+    size = gl.minimum(size, rows - skipped)
+    return layer.experts - 1 - place, end - skipped - size, size, tiles

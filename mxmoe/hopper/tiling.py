@@ -17,6 +17,10 @@ PROMOTED_SUBTILE = 48  # the same beside larger tiles, whose code needs register
 LONG_STAGES_TO = 64  # the most tokens for which a bf16 stage holds two halves
 BY_WARPS_TO = 16  # the most tokens for which mma beats wgmma
 MOST_STAGES = 5
+SPARE_ROWS = 16
+INT8_DOWN_HIDDEN = 2048  # the least sizes for which down products gain by int8
+INT8_DOWN_WIDTH = 1024
+INT8_DOWN_OUTPUTS = 10_000_000  # of all slots; with fewer, blocks would stand idle while h is converted
 SHARED_BYTES = 227 * 1024 - 256  # less what Triton takes for itself
 
 
@@ -39,6 +43,7 @@ class Config:
     tile: int  # the most tokens of a task
     usual_tile: int  # the same unless the routing crowds into few experts
     bf16_tile: int  # the same for a gate/up product in bf16
+    spare: int  # rows that a tile keeps free for `h_int8`
     subtiles: int  # such products to a tile
     partial_rows: int  # tokens for which a part of a split product has room
     most_parts: int
@@ -58,6 +63,7 @@ class Config:
     # Features
     counting: bool  # cycles, for a profile
     int8: bool
+    int8_down: bool
     quantise: bool
     carry: int
     ties_away: bool
@@ -79,22 +85,23 @@ def _sizes(large: bool) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _tries_int8(large: bool) -> bool:
+def _route() -> str:
     route = os.environ.get("MXMOE_ROUTE", "").lower()
     if route not in ("", "int8", "bf16"):
         raise ValueError(f"MXMOE_ROUTE must be int8 or bf16, got {route!r}")
-    return route == "int8" if route else large
+    return route
 
 
-def _variants(sizes: tuple[int, ...], bf16_tile: int, int8: bool) -> tuple[Variant, ...]:
+def _variants(sizes: tuple[int, ...], bf16_tile: int, int8: bool, int8_down: bool) -> tuple[Variant, ...]:
     def bf16(gate_up: bool, down: bool, size: int, surely: int) -> Variant:
         return Variant(False, gate_up, down, size, surely, 2 if size <= LONG_STAGES_TO else 1, size <= BY_WARPS_TO)
 
     spans = list(pairwise((0, *sizes)))
     if not int8:
         return tuple(bf16(size <= bf16_tile, True, size, less) for less, size in spans)
+    int8_sizes = [size for size in sizes if size < 32 or size % 16 == 0]  # as wgmma allows
     return (
-        *(Variant(True, True, False, size, 0, 2) for size in sizes if size < 32 or size % 16 == 0),  # as wgmma allows
+        *(Variant(True, True, int8_down, size, less, 2) for less, size in pairwise((0, *int8_sizes))),
         bf16(True, False, bf16_tile, 0),
         *(bf16(False, True, size, less) for less, size in spans),
     )
@@ -104,19 +111,24 @@ def configure(
     tokens: int, slots: int, experts: int, hidden: int, width: int, features: Features, counting: bool = False
 ) -> Config:
     quantise, large = features.carry != 0, slots >= (LARGE_FROM if tokens < LARGE_BATCH else LARGE_BATCH_FROM) * experts
-    sizes, int8 = _sizes(large), _tries_int8(large) and quantise
+    sizes, route = _sizes(large), _route()
+    int8 = quantise and (route == "int8" if route else large)
     tile = bf16_tile = sizes[-1]
     if quantise and tile > PROMOTED_TILE:
         bf16_tile = max(size for size in sizes if size <= PROMOTED_SUBTILE)
-    subtiles, task_bytes = -(-tile // bf16_tile), 64 + tile * 8
+    subtiles, task_bytes = -(-tile // bf16_tile), 64 + tile * (12 if int8 else 8)
+    # The kernel looks at 128 tokens before it decides, and a second row cannot be stored in a fixed order.
+    pays = hidden >= INT8_DOWN_HIDDEN and width >= INT8_DOWN_WIDTH and slots * hidden >= INT8_DOWN_OUTPUTS
+    int8_down = int8 and large and min(tile, tokens) >= 128 and features.atomic and (pays or route == "int8")
     tables = (MOST_STAGES + 2) * task_bytes, 4 * round_up(experts + 1, 320), 4 * tile, 64, 128
     ring_bytes = (SHARED_BYTES - round_up(sum(tables))) // 1024 * 1024
     _, ends_at, sources_at, plan_at, barriers_at, end = accumulate(tables, initial=ring_bytes)
     return Config(
-        variants=_variants(sizes, bf16_tile, int8),
+        variants=_variants(sizes, bf16_tile, int8, int8_down),
         tile=tile,
         usual_tile=sizes[-2] if sizes is SMALL_SIZES else tile,
         bf16_tile=bf16_tile,
+        spare=SPARE_ROWS * int8_down,
         subtiles=subtiles,
         partial_rows=subtiles * bf16_tile,
         most_parts=8 if tile <= PROMOTED_TILE else 4,
@@ -134,6 +146,7 @@ def configure(
         shared_bytes=round_up(end),
         counting=counting,
         int8=int8,
+        int8_down=int8_down,
         quantise=quantise,
         **features._asdict(),
     )

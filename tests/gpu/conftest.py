@@ -12,8 +12,9 @@ import mxmoe.layer
 
 collect_ignore_glob = [] if find_spec("triton") else ["*"]
 
-# The portable backend also runs with the tiles and activation format of a GPU that is not there.
-BACKENDS = ["hopper", "portable", "portable-as-gfx950", "portable-as-sm_80"]
+# The portable backend also runs with the tiles and activation format of a GPU that is not there, and Hopper's with
+# the int8 down products that only large layers take.
+BACKENDS = ["hopper", "hopper-as-large", "portable", "portable-as-gfx950", "portable-as-sm_80"]
 if INTERPRETED:
     BACKENDS = [f"portable-as-{architecture}" for architecture in ("gfx950", "sm_80", "sm_90")]
 
@@ -32,7 +33,11 @@ def backend(request):
             pytest.skip(f"{name} does not serve this GPU")
         elif architecture and torch.cuda.get_device_capability() != (9, 0):
             pytest.skip("another GPU's tiles need Hopper's shared memory")
-        if architecture:
+        if architecture == "large":
+            from gpu.int8_down import always_try
+
+            always_try(patch)
+        elif architecture:
             patch.setattr("mxmoe.portable.backend.architecture", lambda device: architecture)
         if architecture == "sm_80":
             patch.setenv("TRITON_OVERRIDE_ARCH", "sm80")  # Ampere's own instructions, which Hopper also runs

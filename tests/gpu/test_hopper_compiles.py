@@ -6,15 +6,18 @@ from itertools import product
 
 import pytest
 import torch
+import triton
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 
 from mxmoe.experts import Experts, SwiGLU
 from mxmoe.formats import CONTEST
 from mxmoe.gpu.features import Features
+from mxmoe.gpu.pieces import PIECE_BYTES, piece_tokens
 from mxmoe.hopper import backend
 from mxmoe.hopper.tiling import SHARED_BYTES, configure, likely_variants
 from mxmoe.packing import Packed
+from mxmoe.shuffle import round_up
 from mxmoe.stages import CYCLES
 
 PLAIN = Features(CONTEST.carry, True, True, False, False, True)
@@ -45,7 +48,8 @@ GPT_OSS = {"gate_up_bias": torch.empty(1), "down_bias": torch.empty(1), "swiglu"
         pytest.param(512, 7168, 512, CONTEST, {}, id="large-mxfp4"),
         pytest.param(512, 7168, 512, None, {}, id="large-bf16"),
         pytest.param(16, 2880, 2880, None, {"dtype": torch.float16, **GPT_OSS}, id="small-odd-biased-combined"),
-        pytest.param(512, 2880, 2880, CONTEST, GPT_OSS, id="large-odd-biased"),
+        pytest.param(512, 2880, 2880, CONTEST, GPT_OSS, id="large-odd-biased-int8-down"),
+        pytest.param(512, 7168, 2048, CONTEST, {}, id="large-int8-down"),
     ],
 )
 def test_kernels_compile_to_the_intended_code(tokens, hidden, width, rounding, extras, tmp_path):
@@ -60,6 +64,9 @@ def test_kernels_compile_to_the_intended_code(tokens, hidden, width, rounding, e
     (tmp_path / "experts.cubin").write_bytes(compiled[1].asm["cubin"])
     sass = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "experts.cubin"], text=True)
     assert ("IGMMA" in sass) == (tokens == 512 and rounding is not None)
+    # Spills in a loop of the loader cost 7 to 10%. The release that was timed has a few in the prologue.
+    if triton.__version__.startswith("3.6."):
+        assert len(re.findall(r"\b(?:STL|LDL)\b", sass)) <= 6
     # Short of registers, ptxas ends a group after every product, and says so only in its verbose log.
     assert 0 < len(re.findall(r"HGMMA.*gsb0", sass)) <= sass.count("HGMMA") // 4
     # ptxas 12.8 can pair a copy with a descriptor in an odd register, which is an illegal instruction.
@@ -76,8 +83,19 @@ def test_counting_cycles_takes_kernels_of_its_own():
         assert ["%clock" in text for text in texts] == [planned is counting] * 2
 
 
-def test_token_counts_share_two_kernels():
-    assert len({launches(tokens, 7168, 512, CONTEST)[1].kernel for tokens in range(1, 3000, 7)}) == 2
+@pytest.mark.parametrize(("hidden", "width", "kernels"), [(7168, 512, 2), (7168, 2048, 2), (2880, 2880, 3)])
+def test_token_counts_share_a_few_kernels(hidden, width, kernels):
+    assert len({launches(tokens, hidden, width, CONTEST)[1].kernel for tokens in range(1, 3000, 7)}) == kernels
+
+
+@pytest.mark.parametrize(("hidden", "width"), [(7168, 256), (7168, 2048), (2880, 2880), (2048, 32768)])
+@pytest.mark.parametrize("rounding", [CONTEST, None])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_largest_piece_takes_no_more_scratch_than_documented(hidden, width, rounding, dtype):
+    tokens = piece_tokens(33, hidden, width, 9, dtype is torch.bfloat16, rounding is not None)
+    kernel, _, arguments = launches(tokens, hidden, width, rounding, dtype)[1]
+    scratch = arguments[kernel.function.arg_names.index("scratch")]
+    assert scratch.nbytes <= PIECE_BYTES + 20e6 + 33 * 60 * round_up(width)
 
 
 @pytest.mark.parametrize("rounding", [CONTEST, None])

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 @gluon.jit
 def _round_trip(words, CARRY: gl.constexpr, TIES_AWAY: gl.constexpr):
     at = words + (gl.program_id(0) * 32 + thread_index()) * 8
-    pairs = quantised(load_global_4(at, True) + load_global_4(at + 4, True), CARRY, TIES_AWAY)
+    pairs = quantised(load_global_4(at, True) + load_global_4(at + 4, True), CARRY, TIES_AWAY)[0]
     store_global_4(at, pairs[:4])
     store_global_4(at + 4, pairs[4:])
 

@@ -1,8 +1,10 @@
 import ast
 import codecs
+import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from click.testing import CliRunner
 
 from leaderboard.bundling import rules
 from leaderboard.bundling.bundle import make_bundle
-from leaderboard.bundling.condense import _drop_spaces, condense
+from leaderboard.bundling.condense import _drop_spaces, _shorten_variables, condense
 from leaderboard.bundling.join import join
 from leaderboard.commands.bundle import bundle
 from leaderboard.contest import is_same_gpu
@@ -133,6 +135,21 @@ def test_condensing_stops_as_soon_as_the_code_fits(project, steps):
     assert names["kernel"].__annotations__["x"] == "tl.constexpr"
     lost = [piece not in text for piece in ('    return "', "float", "A docstring", "another", "The module")]
     assert lost == [step < steps for step in range(5)]
+
+
+def test_shortening_variables_keeps_what_callers_and_other_functions_name():
+    code = """
+a = 10
+@tl.jit
+def kernel(first, second: int, SIZE=1):
+    total = [first * value + a for value in second]
+    return total.count(12) + SIZE, total
+def host(first): return first
+""".strip()
+    text, names = _shorten_variables(code), {"tl": SimpleNamespace(jit=lambda function: function)}
+    exec(text, names)
+    assert names["kernel"](2, [1, 3], SIZE=5) == (6, [12, 16]) and names["host"](first=1) == 1
+    assert not re.search("second|total|value", text)
 
 
 def test_dropping_spaces_changes_no_syntax_tree():
