@@ -112,7 +112,7 @@ def test_a_large_layer_takes_int8_unasked():
 
 
 def test_one_block_of_weights_can_do_without():
-    data = edited(large_layer(), lambda parts: parts[DOWN_SCALE][:, 300, 64].add_(9))
+    data = edited(large_layer(), lambda parts: parts[DOWN_SCALE][:, 256:512, 64].add_(4))
     got, tiles = run_and_count(*arguments(data))
     assert_correct(data, "mxfp4", got)
     assert any(rows for _, rows in tiles)
