@@ -64,6 +64,7 @@ def _plan(
     tokens, top_k, experts, hidden, width = shape
     slots, hidden_pad, columns, programs = tokens * top_k, round_up(hidden), -(-width // 128), multiprocessors(device)
     config = configure(tokens, slots, experts, hidden, width, features, counting)
+
     # Column by column, a large result stays in L2, but h is read again for each run of blocks.
     long_blocks = -(-LONG_INPUTS // (columns * 128))
     column_blocks = max(min(long_blocks, OUT_BYTES_IN_L2 // 2 // (tokens * 512)), 1)

@@ -87,11 +87,8 @@ def write_h(
     layer: Layer, base: gl.tensor, task: gl.tensor, stage: gl.tensor, thread: gl.tensor, C: gl.constexpr
 ) -> None:
     """From the stage to global memory. Of every 32 tokens, 8 threads take one."""
-    count, pitch, first_row = (
-        load_shared(task + COUNT),
-        h_pitch(base, C),
-        h_row(base, load_shared(task + FIRST_ROW), load_shared(task + TILE), C),
-    )
+    count, pitch = load_shared(task + COUNT), h_pitch(base, C)
+    first_row = h_row(base, load_shared(task + FIRST_ROW), load_shared(task + TILE), C)
     column = load_shared(task + BLOCK_INDEX) * pitch
     for first in range(0, gl.maximum(count, 1), 32):
         dont_unroll()
@@ -106,6 +103,7 @@ def write_h(
             words += (byte_permute(*both, 0x5410 + i % 2 * 0x2222),)
         _write_ordered(words, row, layer.h + (at + column), pitch, thread, token < count)
         if C.int8_down and spare_of(base, C) > 0:
+            # For `h_int8`: twice the FP4 values, as signed digits to the base 256, so that one product scales four.
             low_bytes = [multiply_add_bf16x2(pair, TWOS, LOW_BYTE_64) for pair in steps]
             fours = [byte_permute(low_bytes[i], low_bytes[i + 1], 0x6420) - 0x40404040 for i in (0, 2, 4, 6)]
             _write_ordered(fours, row, layer.h_int8 + at, pitch, thread, token < count)

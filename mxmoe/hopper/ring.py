@@ -72,7 +72,7 @@ class Layer(NamedTuple):
     h_scales: gl.tensor  # [Ip / 128, rows, 2]: four scale bytes, then the largest and the most negative value in bf16
     h_entries: gl.tensor  # for each tile and part, the entries of its rows in int8
     partials: gl.tensor
-    counters: gl.tensor  # the next ticket, the meetings of split products, each tile's finished part of h
+    counters: gl.tensor  # the next ticket, the meetings of split products, and two for each tile
     slot_of_row: gl.tensor
     offsets: gl.tensor
     weights: gl.tensor
@@ -144,6 +144,7 @@ def h_row(base: gl.tensor, row: gl.tensor, tile: gl.tensor, C: gl.constexpr) -> 
 
 @gluon.jit
 def finished_counter(layer: Layer, tile: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """A tile's finished part of h. The next word counts its int8 products that have reached their end."""
     return layer.counters + 1 + gl.num_programs(0) * C.subtiles + tile * 2
 
 

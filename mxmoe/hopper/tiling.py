@@ -117,8 +117,8 @@ def configure(
     if quantise and tile > PROMOTED_TILE:
         bf16_tile = max(size for size in sizes if size <= PROMOTED_SUBTILE)
     subtiles, task_bytes = -(-tile // bf16_tile), 64 + tile * (12 if int8 else 8)
-    # The kernel looks at 128 tokens before it decides, and a second row cannot be stored in a fixed order.
     pays = hidden >= INT8_DOWN_HIDDEN and width >= INT8_DOWN_WIDTH and slots * hidden >= INT8_DOWN_OUTPUTS
+    # The kernel judges the batch by its first 128 tokens, and only atomics can add a second row to a token.
     int8_down = int8 and large and min(tile, tokens) >= 128 and features.atomic and (pays or route == "int8")
     tables = (MOST_STAGES + 2) * task_bytes, 4 * round_up(experts + 1, 320), 4 * tile, 64, 128
     ring_bytes = (SHARED_BYTES - round_up(sum(tables))) // 1024 * 1024

@@ -15,6 +15,7 @@ from mxmoe.formats import CONTEST
 from mxmoe.gpu.features import Features
 from mxmoe.gpu.pieces import PIECE_BYTES, piece_tokens
 from mxmoe.hopper import backend
+from mxmoe.hopper.kernel import LOADER_REGISTERS
 from mxmoe.hopper.tiling import SHARED_BYTES, configure, likely_variants
 from mxmoe.packing import Packed
 from mxmoe.shuffle import round_up
@@ -64,9 +65,9 @@ def test_kernels_compile_to_the_intended_code(tokens, hidden, width, rounding, e
     (tmp_path / "experts.cubin").write_bytes(compiled[1].asm["cubin"])
     sass = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "experts.cubin"], text=True)
     assert ("IGMMA" in sass) == (tokens == 512 and rounding is not None)
-    # Spills in a loop of the loader cost 7 to 10%. The release that was timed has a few in the prologue.
-    if triton.__version__.startswith("3.6."):
-        assert len(re.findall(r"\b(?:STL|LDL)\b", sass)) <= 6
+    # Spills in the loader's loops cost 7 to 10%. With the Triton that was timed, only its prologue may have any.
+    loader = re.search(rf"(?s)USETMAXREG[^;]*{LOADER_REGISTERS.value:#x} ;(.*?)USETMAXREG", sass)[1]
+    assert len(re.findall(r"STL|LDL", loader)) <= 2 or not triton.__version__.startswith("3.6.")
     # Short of registers, ptxas ends a group after every product, and says so only in its verbose log.
     assert 0 < len(re.findall(r"HGMMA.*gsb0", sass)) <= sass.count("HGMMA") // 4
     # ptxas 12.8 can pair a copy with a descriptor in an odd register, which is an illegal instruction.
