@@ -117,13 +117,7 @@ def run_ab(
 
     standings = Standings(arms, journal.heats)
     options = replace(options, seed=journal.seed)
-    click.echo(
-        f"\n{standings.table()}\n\nRatios are an arm's time over the baseline's. The intervals hold together at 95%."
-    )
-    passed = _report_failures(standings, plan, submission, vs, options)
-    for flag in dict.fromkeys(flag for flags in journal.unread.values() for flag in flags):
-        ignoring = ", ".join(arm for arm, flags in journal.unread.items() if flag in flags)
-        click.echo(f"Warning: {flag} was never read, so it changed nothing in: {ignoring}", err=True)
+    passed = not any(standings.is_out(index, GEOMEAN) for index in range(len(arms)))
     row = Row(
         name=experiment.name or submission.name,
         mode="ab",
@@ -135,9 +129,17 @@ def run_ab(
         intervals=standings.intervals(),
         **plan.row_fields(),
     )
-    click.echo(f"Row: {write_row(options.board, row)} (seed {journal.seed})")
+    stored = write_row(options.board, row)  # before the table, whose reader may have closed the pipe
     if options.json:
         write_atomically(options.json, json.dumps(_everything(standings, row, plan, journal), indent=1).encode())
+    click.echo(
+        f"\n{standings.table()}\n\nRatios are an arm's time over the baseline's. The intervals hold together at 95%."
+    )
+    _report_failures(standings, plan, submission, vs, options)
+    for flag in dict.fromkeys(flag for flags in journal.unread.values() for flag in flags):
+        ignoring = ", ".join(arm for arm, flags in journal.unread.items() if flag in flags)
+        click.echo(f"Warning: {flag} was never read, so it changed nothing in: {ignoring}", err=True)
+    click.echo(f"Row: {stored} (seed {journal.seed})")
     if save:
         save_best(save, standings, plan)
     journal.path.unlink(missing_ok=True)
@@ -151,7 +153,7 @@ def _key(plan: Plan, arms: list[Arm], sources: Mapping[Path, Sources], processes
     return hashlib.sha256(repr((code, sorted(problem), settings)).encode()).hexdigest()[:16]
 
 
-def _report_failures(standings: "Standings", plan: Plan, submission: Path, vs: str | None, options: Options) -> bool:
+def _report_failures(standings: "Standings", plan: Plan, submission: Path, vs: str | None, options: Options) -> None:
     selectors = {case.name: case.selector for case in plan.cases}
     for index, arm in enumerate(standings.arms):
         for message, cases in standings.failures(index).items():
@@ -161,7 +163,6 @@ def _report_failures(standings: "Standings", plan: Plan, submission: Path, vs: s
             else:  # a row or a git ref, which only --vs can unpack again
                 replay = alone.replay(submission, "ab", arm.flags, vs)
             click.echo(f"\n{arm.name} on {', '.join(cases)}: {message}\n    Replay: {replay}")
-    return not any(standings.is_out(index, GEOMEAN) for index in range(len(standings.arms)))
 
 
 def _everything(standings: "Standings", row: Row, plan: Plan, journal: Journal) -> dict[str, Any]:

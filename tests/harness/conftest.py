@@ -74,7 +74,7 @@ class Harness:
     def spawn(self, *arguments, env=None, **options):
         command = [*self.program, *map(str, arguments)]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(command, cwd=self.folder, env=os.environ | (env or {}), **output, **options)
+        return subprocess.Popen(command, cwd=self.folder, env=os.environ | (env or {}), **output | options)
 
     def afresh(self, *arguments):
         """In a process of its own, as another problem needs: its modules have the same names as ours."""

@@ -15,7 +15,7 @@ from eval.device import device_name
 from eval.errors import ConfigError
 from leaderboard.row import Row
 from leaderboard.sources import gather
-from leaderboard.store import write_row
+from leaderboard.store import read_board, write_row
 
 ONE = [Arm("new.py", Path("new.py"), {})]
 
@@ -114,6 +114,15 @@ def test_an_interrupted_grid_resumes_and_saves_the_best_checked_arm(harness):
     assert everything["best"] == {"B1": "SUBMISSION_WAY=quick"}
     assert [len(times) for times in everything["heats"][0]["cases"]["B1"]["arm"]["times_us"]] == [5, 5, 5]
     assert not list(harness.board.glob("*.unfinished"))
+
+
+def test_results_are_kept_when_nobody_reads_the_table(harness):
+    arguments = ["ab", "--submission", harness.write("flagged.py", FLAGGED), "--suite", harness.suite()]
+    arguments += ["--env", "SUBMISSION_WAY=quick,quick", "--processes", 3, "--samples", 5, "--json", "all.json"]
+    with harness.spawn(*arguments, "--board", harness.board, stderr=subprocess.DEVNULL) as process:
+        process.stdout.readline()
+        process.stdout.close()
+    assert len(harness.json("all.json")["arms"]) == 2 and len(read_board(harness.board).rows) == 1
 
 
 def save_beside_our_entry(harness, present, *arguments):
