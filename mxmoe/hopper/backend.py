@@ -88,7 +88,7 @@ def _plan(
         h_values * 2,
         h_values * config.int8_down,
         h_values // 16 * config.int8_down,
-        tiles * most_down_parts * config.tile * 12 * config.int8_down,
+        tiles * most_down_parts * config.entry_bytes * config.int8_down,
         programs * config.partial_rows * 1024,
         512,
         0 if features.atomic else slots * hidden * 2,

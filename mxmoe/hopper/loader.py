@@ -181,7 +181,7 @@ def _issue_task(
     variant, capacity, stage_halves = _choose_variant(is_down, is_int8, size, C)
     if int8_h > 0:
         entries = int8_entries(layer, job.tile, job.part, C) + thread * 16
-        copy_16(task + ENTRIES + thread * 16, entries, thread * 16 < C.tile * 12)
+        copy_16(task + ENTRIES + thread * 16, entries, thread * 16 < C.entry_bytes)
     else:
         _write_entries(layer, base, task, slots, size, inputs << (1 - is_int8), is_down, thread, C)
     halves = (stop - start + 127) >> 7

@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 
 from mxmoe.gpu.arithmetic import power_of_two
 from mxmoe.hopper.ptx import barrier_wait, load_shared, load_shared_2, load_shared_4, poll, store_shared, sync_threads
-from mxmoe.hopper.tiling import MOST_STAGES
+from mxmoe.hopper.tiling import FIELD_BYTES, MOST_STAGES
 
 LOADERS = gl.constexpr(128)
 MULTIPLIERS = gl.constexpr(256)
@@ -49,7 +49,7 @@ PARTIAL = gl.constexpr(48)  # where part 0 leaves its sums, in rows of 256
 KIND = gl.constexpr(52)
 INT8_ROWS = gl.constexpr(56)  # `COUNT`, to which `h_int8` adds its second rows
 # For down, two words a row: where it starts in the result (-1 for none), and its routing weight. Then `int8_word`s.
-ENTRIES = gl.constexpr(64)
+ENTRIES = gl.constexpr(FIELD_BYTES)
 
 # Byte offsets from `C.plan_at`, after the plan itself.
 TICKET = gl.constexpr(32)
@@ -126,6 +126,12 @@ def of_each_warp(value: gl.tensor, base: gl.tensor, thread: gl.tensor, C: gl.con
 
 
 @gluon.jit
+def tile_count(base: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """The plan's first word."""
+    return load_shared(base + C.plan_at)
+
+
+@gluon.jit
 def spare_of(base: gl.tensor, C: gl.constexpr) -> gl.tensor:
     return load_shared(base + C.plan_at + SPARE) if C.int8_down else gl.to_tensor(0)
 
@@ -133,13 +139,13 @@ def spare_of(base: gl.tensor, C: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def h_pitch(base: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """The bytes from one run of 64 columns of h to the next: 128 for each row, spare ones included."""
-    return (load_shared(base + C.ends_at) + load_shared(base + C.plan_at) * spare_of(base, C)) * 128
+    return (load_shared(base + C.ends_at) + tile_count(base, C) * spare_of(base, C)) * 128
 
 
 @gluon.jit
 def h_row(base: gl.tensor, row: gl.tensor, tile: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """Where a sorted row of this tile lies in h. Tiles are numbered from the last row to the first."""
-    return row + (load_shared(base + C.plan_at) - 1 - tile) * spare_of(base, C)
+    return row + (tile_count(base, C) - 1 - tile) * spare_of(base, C)
 
 
 @gluon.jit
@@ -174,7 +180,7 @@ def int8_word(task: gl.tensor, row: gl.tensor, C: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def int8_entries(layer: Layer, tile: gl.tensor, part: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return layer.h_entries + (tile * layer.most_down_parts + part) * C.tile * 12
+    return layer.h_entries + (tile * layer.most_down_parts + part) * C.entry_bytes
 
 
 @gluon.jit

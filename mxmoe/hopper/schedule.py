@@ -21,7 +21,7 @@ from mxmoe.hopper.ptx import (
     store_shared_4,
     warp_max,
 )
-from mxmoe.hopper.ring import LOADER_BARRIER, LOADERS, SPARE, TILE_TOKENS, Layer, of_each_warp, spare_of
+from mxmoe.hopper.ring import LOADER_BARRIER, LOADERS, SPARE, TILE_TOKENS, Layer, of_each_warp, spare_of, tile_count
 
 SHORT_INPUTS = gl.constexpr(512)  # of all blocks of one of the last down products together
 SWEEP_STAGES = gl.constexpr(16)  # of every block, which together are more than L2 holds
@@ -191,7 +191,7 @@ def weights_policy(layer: Layer, base: gl.tensor, stage: gl.tensor, tiles: gl.te
     """
     leave_first = tiles <= C.tiles_in_step
     if C.may_sweep:
-        leave_first &= (stage >= SWEEP_STAGES) | (load_shared(base + C.plan_at) < layer.sweep_from)
+        leave_first &= (stage >= SWEEP_STAGES) | (tile_count(base, C) < layer.sweep_from)
     return cache_policy(leave_first)
 
 
@@ -210,11 +210,8 @@ def find_tile(
     rows = end - load_shared(base + C.ends_at + place * 4 + 4)
     # Its tiles share out its rows evenly, in sixteens.
     most = load_shared(base + C.plan_at + TILE_TOKENS) if C.usual_tile < C.tile else C.tile
-    index, tiles, sixteens = (
-        tile - before // C.expert_slots,
-        _tiles_for(rows, most, spare_of(base, C)),
-        (rows + 15) >> 4,
-    )
+    tiles = _tiles_for(rows, most, spare_of(base, C))
+    index, sixteens = tile - before // C.expert_slots, (rows + 15) >> 4
     each = divide(sixteens, tiles)
     larger = sixteens - each * tiles
     skipped, size = 16 * (index * each + gl.minimum(index, larger)), 16 * (each + (index < larger).to(gl.int32))

@@ -17,6 +17,7 @@ PROMOTED_SUBTILE = 48  # the same beside larger tiles, whose code needs register
 LONG_STAGES_TO = 64  # the most tokens for which a bf16 stage holds two halves
 BY_WARPS_TO = 16  # the most tokens for which mma beats wgmma
 MOST_STAGES = 5
+FIELD_BYTES = 64  # of a task's description, before its entries
 SPARE_ROWS = 16
 INT8_DOWN_HIDDEN = 2048  # the least sizes for which down products gain by int8
 INT8_DOWN_WIDTH = 1024
@@ -43,7 +44,6 @@ class Config:
     tile: int  # the most tokens of a task
     usual_tile: int  # the same unless the routing crowds into few experts
     bf16_tile: int  # the same for a gate/up product in bf16
-    spare: int  # rows that a tile keeps free for `h_int8`
     subtiles: int  # such products to a tile
     partial_rows: int  # tokens for which a part of a split product has room
     most_parts: int
@@ -71,6 +71,16 @@ class Config:
     gate_up_bias: bool
     down_bias: bool
     plain_swiglu: bool
+
+    @property
+    def spare(self) -> int:
+        """Rows that a tile keeps free for `h_int8`."""
+        return SPARE_ROWS * self.int8_down
+
+    @property
+    def entry_bytes(self) -> int:
+        """Of all entries of a task."""
+        return self.task_bytes - FIELD_BYTES
 
 
 def _sizes(large: bool) -> tuple[int, ...]:
@@ -116,7 +126,7 @@ def configure(
     tile = bf16_tile = sizes[-1]
     if quantise and tile > PROMOTED_TILE:
         bf16_tile = max(size for size in sizes if size <= PROMOTED_SUBTILE)
-    subtiles, task_bytes = -(-tile // bf16_tile), 64 + tile * (12 if int8 else 8)
+    subtiles, task_bytes = -(-tile // bf16_tile), FIELD_BYTES + tile * (12 if int8 else 8)
     pays = hidden >= INT8_DOWN_HIDDEN and width >= INT8_DOWN_WIDTH and slots * hidden >= INT8_DOWN_OUTPUTS
     # The kernel judges the batch by its first 128 tokens, and only atomics can add a second row to a token.
     int8_down = int8 and large and min(tile, tokens) >= 128 and features.atomic and (pays or route == "int8")
@@ -128,7 +138,6 @@ def configure(
         tile=tile,
         usual_tile=sizes[-2] if sizes is SMALL_SIZES else tile,
         bf16_tile=bf16_tile,
-        spare=SPARE_ROWS * int8_down,
         subtiles=subtiles,
         partial_rows=subtiles * bf16_tile,
         most_parts=8 if tile <= PROMOTED_TILE else 4,
