@@ -49,6 +49,7 @@ GPT_OSS = {"gate_up_bias": torch.empty(1), "down_bias": torch.empty(1), "swiglu"
         pytest.param(512, 7168, 512, CONTEST, {}, id="large-mxfp4"),
         pytest.param(512, 7168, 512, None, {}, id="large-bf16"),
         pytest.param(16, 2880, 2880, None, {"dtype": torch.float16, **GPT_OSS}, id="small-odd-biased-combined"),
+        pytest.param(512, 2880, 736, CONTEST, GPT_OSS, id="large-odd-biased"),
         pytest.param(512, 2880, 2880, CONTEST, GPT_OSS, id="large-odd-biased-int8-down"),
         pytest.param(512, 7168, 2048, CONTEST, {}, id="large-int8-down"),
     ],
